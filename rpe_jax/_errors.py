@@ -1,0 +1,26 @@
+"""The error that a user can mend, and the wording shared by its messages."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake in the caller's input. The message names the cause and the mend.
+
+    Commands print it without a traceback and exit with status 2.
+    """
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
+    """Build the error for a name that is not in a table, with the nearest match and all choices."""
+    choices = list(known)
+    close = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return UsageError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def require_choice(kind: str, value: object, known: Iterable[str]) -> None:
+    """Raise `unknown_name` unless the value is one of the known names."""
+    choices = list(known)
+    if value not in choices:
+        raise unknown_name(kind, value, choices)
