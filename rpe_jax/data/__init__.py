@@ -1,0 +1,8 @@
+"""Data sets as NumPy arrays, and augmentation that runs inside a compiled step."""
+
+from rpe_jax.data.augmentation import augment_images
+from rpe_jax.data.dataset import Dataset, Split
+from rpe_jax.data.loading import load_dataset
+from rpe_jax.data.sources import DATASETS
+
+__all__ = ["DATASETS", "Dataset", "Split", "augment_images", "load_dataset"]

@@ -1,0 +1,53 @@
+"""Random shifts and flips, as pure JAX."""
+
+import numbers
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, Shaped
+
+from rpe_jax._errors import UsageError
+
+
+def augment_images(
+    key: PRNGKeyArray,
+    images: Shaped[ArrayLike, "batch height width channels"],
+    *,
+    crop_padding: int = 0,
+    flip: bool = False,
+) -> Shaped[Array, "batch height width channels"]:
+    """Shift and mirror each image independently. Both options are static under `jax.jit`.
+
+    Args:
+        key: The source of randomness. Pass a new one at every step.
+        images: A batch of any dtype, which the result keeps.
+        crop_padding: The largest shift in pixels. Each axis draws its own uniformly, and zeros fill the gap.
+        flip: Whether to swap left and right, with probability one half.
+
+    Example:
+        >>> images = jnp.ones((5, 8, 6, 3), jnp.uint8)
+        >>> result = augment_images(jax.random.key(0), images, crop_padding=2, flip=True)
+        >>> result.shape, result.dtype.name
+        ((5, 8, 6, 3), 'uint8')
+    """
+    images = jnp.asarray(images)
+    if images.ndim != 4:
+        raise UsageError(f"images must be [batch, height, width, channels], got shape {images.shape}.")
+    batch, height, width, channels = images.shape
+    if not isinstance(crop_padding, numbers.Integral) or not 0 <= crop_padding < min(height, width):
+        raise UsageError(
+            f"crop_padding must be a whole number from 0 to {min(height, width) - 1}, so that a shift leaves "
+            f"some of a {height}x{width} image in view; got {crop_padding!r}."
+        )
+    shift_key, flip_key = jax.random.split(key)
+    if flip:
+        mirrored = jax.random.bernoulli(flip_key, shape=(batch, 1, 1, 1))
+        images = jnp.where(mirrored, images[:, :, ::-1], images)
+    if crop_padding:
+        margin = (crop_padding, crop_padding)
+        padded = jnp.pad(images, ((0, 0), margin, margin, (0, 0)))
+        top, left = jax.random.randint(shift_key, (2, batch), 0, 2 * crop_padding + 1)
+        images = jax.vmap(
+            lambda image, y, x: jax.lax.dynamic_slice(image, (y, x, 0), (height, width, channels))
+        )(padded, top, left)
+    return images
