@@ -1,0 +1,123 @@
+"""What every positional encoding is: options, explicit parameters, and three hooks."""
+
+import dataclasses
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from rpe_jax._fields import normalise_fields
+from rpe_jax.encodings.dims import Dims
+from rpe_jax.encodings.spec import format_part
+from rpe_jax.functional.positions import PositionsLike
+
+Params = Any
+Hook = Literal["embed", "rotate", "bias"]
+HOOKS: tuple[Hook, ...] = ("embed", "rotate", "bias")
+
+
+class Folded(NamedTuple):
+    """An encoding taken apart: `encoding.rotate(params, P x, positions)` is the original's `rotate` of x."""
+
+    basis: Array
+    encoding: "Encoding"
+    params: Params
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """A way to tell a transformer where its tokens are.
+
+    An encoding is a frozen dataclass of options. Its parameters are separate pytrees of trainable floats. Each
+    hook does nothing by default, so a subclass overrides only those that it needs.
+
+    Example:
+        >>> import jax, rpe_jax
+        >>> enc = rpe_jax.encoding("cayley")
+        >>> params = enc.init_attention(jax.random.key(0), Dims(num_heads=2, head_dim=8, coords=2))
+        >>> enc.rotate(params, jax.numpy.ones((6, 2, 8)), rpe_jax.grid_positions(2, 3)).shape
+        (6, 2, 8)
+    """
+
+    _name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        normalise_fields(self)
+
+    def __str__(self) -> str:
+        """The spec that `rpe_jax.encoding` turns back into this encoding."""
+        return self.spec()
+
+    def spec(self, *, complete: bool = False) -> str:
+        """The spec, with the options that differ from their defaults or, if `complete`, with all."""
+        cls = type(self)
+        options = {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if complete or getattr(self, field.name) != field.default
+        }
+        return format_part(vars(cls).get("_name", f"{cls.__module__}:{cls.__qualname__}"), options)
+
+    @property
+    def hooks(self) -> frozenset[Hook]:
+        """The places at which this encoding acts."""
+        return frozenset(hook for hook in HOOKS if getattr(type(self), hook) is not getattr(Encoding, hook))
+
+    @property
+    def relative(self) -> bool:
+        """Whether moving every position by one vector leaves all logits unchanged.
+
+        This is a claim, which `check_encoding` tests. By default an encoding makes it unless it acts on the
+        input tokens. A subclass may say otherwise with a plain `relative = False`.
+        """
+        return "embed" not in self.hooks
+
+    def init_embedding(self, key: PRNGKeyArray, dims: Dims) -> Params:
+        """The parameters of `embed`, made once a model."""
+        return {}
+
+    def init_attention(self, key: PRNGKeyArray, dims: Dims) -> Params:
+        """The parameters of `rotate`, `bias` and `basis`, made once a layer."""
+        return {}
+
+    def embed(
+        self, params: Params, tokens: Float[Array, "*batch tokens width"], positions: PositionsLike
+    ) -> Float[Array, "*batch tokens width"]:
+        """Put position into the tokens, before the first block."""
+        return tokens
+
+    def rotate(
+        self, params: Params, x: Float[Array, "*batch tokens heads head_dim"], positions: PositionsLike
+    ) -> Float[Array, "*batch tokens heads head_dim"]:
+        """Encode queries or keys, P included. Each token is encoded alone, so cached keys stay valid."""
+        return x
+
+    def bias(
+        self,
+        params: Params,
+        q: Float[Array, "*batch queries heads head_dim"],
+        query_positions: PositionsLike,
+        key_positions: PositionsLike,
+    ) -> Float[Array, "*#batch heads queries keys"] | None:
+        """The term to add to the logits after their division by sqrt(head_dim), or None.
+
+        `q` is what `rotate` returned.
+        """
+        return None
+
+    def basis(self, params: Params) -> Float[Array, "*heads dim dim"] | None:
+        """The orthogonal matrix P that `rotate` applies first, or None if there is none."""
+        return None
+
+    def fold(self, params: Params) -> Folded | None:
+        """Separate P from the rest, for a layer that multiplies it into its query and key weights.
+
+        None means that there is nothing to fold, and the layer calls `rotate` as usual.
+        """
+        return None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NoEncoding(Encoding):
+    """No position at all: attention is then permutation-equivariant."""
+
+    _name = "none"

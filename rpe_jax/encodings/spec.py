@@ -1,0 +1,133 @@
+"""The text form of encodings, such as `sinusoidal+sparse-cayley(fraction=0.1)`. It is parsed, never evaluated.
+
+spec    = part ("+" part)*
+part    = name ["(" [option ("," option)*] ")"]
+option  = word "=" value
+value   = number | true | false | none | word | "quoted text" | "(" [value ("," value)*] ")"
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from rpe_jax._errors import UsageError
+
+_NAME = re.compile(r"[^\W\d][\w.-]*(:[^\W\d][\w.]*)?")
+_WORD = re.compile(r"[^\W\d][\w-]*")
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_QUOTED = re.compile(r'"([^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"')
+_CONSTANTS = {"true": True, "false": False, "none": None}
+_LONGEST = 10_000
+_DEEPEST = 8
+
+
+class Part(NamedTuple):
+    """One name in a spec, with its options."""
+
+    name: str
+    options: dict[str, Any]
+
+
+def parse_spec(text: str) -> list[Part]:
+    """Split a spec into its parts. An error shows the place at which the text stops making sense."""
+    reader = _Reader(text)
+    parts = [reader.part()]
+    while reader.skip("+"):
+        parts.append(reader.part())
+    reader.finish("'+' or the end")
+    return parts
+
+
+def parse_options(text: str) -> dict[str, Any]:
+    """Read options as they stand between a part's brackets: `learned=true,base=100`."""
+    reader = _Reader(text)
+    options: dict[str, Any] = {}
+    while text.strip() and (not options or reader.skip(",")):
+        reader.option(options)
+    reader.finish("',' or the end")
+    return options
+
+
+def format_part(name: str, options: dict[str, Any]) -> str:
+    """The inverse of parsing one part."""
+    inside = ",".join(f"{key}={_format_value(value)}" for key, value in options.items())
+    return f"{name}({inside})" if inside else name
+
+
+def _format_value(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({','.join(map(_format_value, value))})"
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str):
+        return value if _WORD.fullmatch(value) and value.lower() not in _CONSTANTS else json.dumps(value)
+    return repr(value)
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        if len(text) > _LONGEST:
+            raise UsageError(f"An encoding spec may have at most {_LONGEST:,} characters, got {len(text):,}.")
+        self.text, self.at = text, 0
+
+    def part(self) -> Part:
+        part = Part(self.match(_NAME) or self.fail("the name of an encoding"), {})
+        if self.skip("("):
+            self.bracketed(lambda: self.option(part.options))
+        return part
+
+    def option(self, options: dict[str, Any]) -> None:
+        key = self.match(_WORD) or self.fail("an option, written as name=value")
+        if key in options:
+            self.at -= len(key)
+            self.fail(f"each option once, but {key} is repeated")
+        if not self.skip("="):
+            self.fail(f"'=' and a value for {key}")
+        options[key] = self.value(depth=0)
+
+    def value(self, depth: int) -> Any:
+        if depth < _DEEPEST and self.skip("("):
+            return tuple(self.bracketed(lambda: self.value(depth + 1)))
+        if number := self.match(_NUMBER):
+            return int(number) if number.lstrip("+-").isdigit() and len(number) < 100 else float(number)
+        if quoted := self.match(_QUOTED):
+            return json.loads(quoted)
+        word = self.match(_WORD) or self.fail("a value")
+        return _CONSTANTS.get(word.lower(), word)
+
+    def bracketed(self, read: Callable[[], Any]) -> list[Any]:
+        items = []
+        while not self.skip(")"):
+            items.append(read())
+            if not self.skip(",") and not self.text.startswith(")", self.at):
+                self.fail("',' or ')'")
+        return items
+
+    def match(self, pattern: re.Pattern[str]) -> str | None:
+        self.skip_spaces()
+        if found := pattern.match(self.text, self.at):
+            self.at = found.end()
+            return found.group()
+        return None
+
+    def skip(self, symbol: str) -> bool:
+        self.skip_spaces()
+        found = self.text.startswith(symbol, self.at)
+        self.at += found
+        return found
+
+    def skip_spaces(self) -> None:
+        while self.text[self.at : self.at + 1].isspace():
+            self.at += 1
+
+    def finish(self, expected: str) -> None:
+        self.skip_spaces()
+        if self.at < len(self.text):
+            self.fail(expected)
+
+    def fail(self, expected: str) -> NoReturn:
+        shown = "".join(c if c.isprintable() else " " for c in self.text)
+        raise UsageError(
+            f"Cannot read the encoding at character {self.at + 1}: expected {expected}.\n  {shown}\n  {' ' * self.at}^"
+        )

@@ -1,0 +1,105 @@
+"""The rotation that every rotary encoding shares."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from rpe_jax._errors import UsageError, require_choice
+from rpe_jax.functional.positions import PositionsLike, as_positions
+from rpe_jax.functional.precision import at_least_float32, floating
+
+Layout = Literal["interleaved", "half"]
+LAYOUTS: tuple[Layout, ...] = ("interleaved", "half")
+
+
+def apply_rope(
+    x: Float[ArrayLike, "*batch tokens heads head_dim"],
+    positions: PositionsLike,
+    frequencies: Float[ArrayLike, "*heads pairs coords"],
+    *,
+    layout: Layout = "interleaved",
+) -> Float[Array, "*batch tokens heads head_dim"]:
+    """Turn channel pair m of the token at position r by the angle `frequencies[m] . r`.
+
+    Norms are kept, and the dot product of two results depends on their positions only through the difference.
+
+    Args:
+        x: queries or keys. Channels past `2 * pairs` are left as they are.
+        positions: `[tokens]`, `[tokens, coords]` or `[*batch, tokens, coords]`, any real numbers.
+        frequencies: radians a unit: `[pairs]`, `[pairs, coords]` or `[heads, pairs, coords]`. With fewer
+            heads than `x` has, each serves a run of adjacent heads, as in grouped-query attention.
+        layout: pair m is channels (2m, 2m + 1) if "interleaved", and (m, m + pairs) if "half".
+
+    Example:
+        >>> x = jnp.array([[[1.0, 0.0]]])
+        >>> [round(float(v), 4) for v in apply_rope(x, jnp.array([0.5]), jnp.array([2.0]))[0, 0]]
+        [0.5403, 0.8415]
+
+    Source: Su et al., RoFormer, arXiv 2104.09864; Heo et al., arXiv 2403.13298.
+    """
+    require_choice("layout", layout, LAYOUTS)
+    x = as_heads(x)
+    return rotate_pairs(x, rotary_angles(x.shape, positions, frequencies), layout=layout)
+
+
+def as_heads(x: ArrayLike) -> Float[Array, "*batch tokens heads head_dim"]:
+    """Check that an array can be queries or keys."""
+    x = floating(x)
+    if x.ndim < 3:
+        raise UsageError(
+            f"Queries and keys must have shape [*batch, tokens, heads, head_dim], got {list(x.shape)}. "
+            "For a single head, pass x[..., None, :]."
+        )
+    return x
+
+
+def rotary_angles(
+    shape: tuple[int, ...], positions: PositionsLike, frequencies: Float[ArrayLike, "*heads pairs coords"]
+) -> Float[Array, "*#batch tokens #heads pairs"]:
+    """The angle of every pair in an array of the given shape, with axes of size 1 where it is shared."""
+    heads, head_dim = shape[-2:]
+    values = as_positions(positions, shape[:-2]).values
+    omega = at_least_float32(frequencies)
+    if omega.ndim not in (1, 2, 3):
+        raise UsageError(
+            f"frequencies must be [pairs], [pairs, coords] or [heads, pairs, coords], got {list(omega.shape)}."
+        )
+    omega = omega[None, :, None] if omega.ndim == 1 else omega[None] if omega.ndim == 2 else omega
+    groups, pairs, coords = omega.shape
+    if coords != values.shape[-1]:
+        raise UsageError(
+            f"The positions have {values.shape[-1]} coordinates, but the frequencies are for {coords}. "
+            "The last axes of the two must be equal."
+        )
+    if 2 * pairs > head_dim:
+        raise UsageError(f"{pairs} frequencies turn {2 * pairs} channels, but a head has only {head_dim}.")
+    if heads % groups:
+        raise UsageError(f"The frequencies are for {groups} heads, but x has {heads}.")
+    if groups > 1:
+        omega = jnp.repeat(omega, heads // groups, axis=0)
+    omega = omega.reshape(*[1] * (values.ndim - 1), *omega.shape)
+    # Not a matrix product: an accelerator would round that, and coords is tiny.
+    terms = [values[..., axis, None, None] * omega[..., axis] for axis in range(coords)]
+    return sum(terms[1:], terms[0])
+
+
+def rotate_pairs(
+    x: Float[Array, "*batch channels"],
+    angles: Float[Array, "*#batch pairs"],
+    *,
+    layout: Layout = "interleaved",
+) -> Float[Array, "*batch channels"]:
+    """Map each pair (a, b) to (a cos - b sin, a sin + b cos), and copy any further channels."""
+    pairs = angles.shape[-1]
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    turning = at_least_float32(x[..., : 2 * pairs])
+    if layout == "half":
+        a, b = turning[..., :pairs], turning[..., pairs:]
+        turned = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+    else:
+        paired = turning.reshape(*x.shape[:-1], pairs, 2)
+        a, b = paired[..., 0], paired[..., 1]
+        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(turning.shape)
+    return jnp.concatenate([turned.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)

@@ -1,0 +1,112 @@
+"""Encodings as Flax modules, which hold their parameters where NNX can train and save them."""
+
+import copy
+from typing import Any, Self
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from rpe_jax.encodings import Dims, Encoding, encoding
+from rpe_jax.encodings.interface import Params
+from rpe_jax.encodings.names import build_named
+from rpe_jax.functional.positions import PositionsLike
+
+
+class EncodingParam(nnx.Param):
+    """A parameter of a positional encoding. Filter on it to exempt these from weight decay."""
+
+
+class EncodingParams(nnx.Module):
+    """Any pytree of parameters, kept as NNX variables that are named by their paths."""
+
+    def __init__(self, params: Params) -> None:
+        leaves, self._structure = jax.tree.flatten_with_path(params)
+        self._names = tuple(jax.tree_util.keystr(path, simple=True, separator="_") or "value" for path, _ in leaves)
+        if len(set(self._names)) < len(self._names):
+            self._names = tuple(f"{name}_{index}" for index, name in enumerate(self._names))
+        self.leaves = nnx.data({name: EncodingParam(leaf) for name, (_, leaf) in zip(self._names, leaves, strict=True)})
+
+    def tree(self) -> Params:
+        """The pytree, with the current values."""
+        return self._structure.unflatten([self.leaves[name][...] for name in self._names])
+
+
+class PositionalModule(nnx.Module):
+    """One attention layer's part of any encoding. It maps `(q, k, positions)` to `(q, k)`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> module = PositionalModule("cayley", Dims(2, 8, coords=1), rngs=nnx.Rngs(0))
+        >>> q, k = module(jnp.ones((5, 2, 8)), jnp.ones((5, 2, 8)), jnp.arange(5))
+        >>> q.shape
+        (5, 2, 8)
+    """
+
+    def __init__(self, spec: str | Encoding, dims: Dims, *, rngs: nnx.Rngs) -> None:
+        self.encoding = encoding(spec)
+        self.dims = dims
+        self.stored = EncodingParams(self.encoding.init_attention(rngs.params(), dims))
+
+    @property
+    def params(self) -> Params:
+        """The parameters, as the encoding's hooks take them."""
+        return self.stored.tree()
+
+    def __call__(
+        self,
+        q: Float[Array, "*batch queries heads head_dim"],
+        k: Float[Array, "*batch keys kv_heads head_dim"],
+        positions: PositionsLike,
+        key_positions: PositionsLike | None = None,
+    ) -> tuple[Float[Array, "*batch queries heads head_dim"], Float[Array, "*batch keys kv_heads head_dim"]]:
+        """Rotate queries and keys. The keys are at `positions` too, unless `key_positions` is given."""
+        params = self.params
+        key_positions = positions if key_positions is None else key_positions
+        return self.encoding.rotate(params, q, positions), self.encoding.rotate(params, k, key_positions)
+
+    def bias(
+        self,
+        q: Float[Array, "*batch queries heads head_dim"],
+        positions: PositionsLike,
+        key_positions: PositionsLike | None = None,
+    ) -> Float[Array, "*#batch heads queries keys"] | None:
+        """The encoding's term for the logits, given the rotated queries, or None if it has none."""
+        return self.encoding.bias(self.params, q, positions, positions if key_positions is None else key_positions)
+
+    def fold(self) -> tuple[Array, Self] | None:
+        """P, and a module that does the rest. None if there is no P to separate."""
+        folded = self.encoding.fold(self.params)
+        if folded is None:
+            return None
+        rest = copy.copy(self)
+        rest.encoding, rest.stored = folded.encoding, EncodingParams(folded.params)
+        return folded.basis, rest
+
+
+class RoPEPositionalModule(PositionalModule):
+    """The `rope` encoding as a module. Keyword options are the encoding's, such as `learned=True`."""
+
+    def __init__(self, dims: Dims, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(build_named("rope", options), dims, rngs=rngs)
+
+
+class CayleyStringPE(PositionalModule):
+    """The `cayley` encoding as a module. Keyword options are the encoding's, such as `scope="shared"`."""
+
+    def __init__(self, dims: Dims, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(build_named("cayley", options), dims, rngs=rngs)
+
+
+class ReflectionStringPE(PositionalModule):
+    """The `reflection` encoding as a module. Keyword options are the encoding's, such as `cayley=True`."""
+
+    def __init__(self, dims: Dims, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(build_named("reflection", options), dims, rngs=rngs)
+
+
+class SparseCayleyStringPE(PositionalModule):
+    """The `sparse-cayley` encoding as a module. Keyword options are the encoding's, such as `fraction=0.2`."""
+
+    def __init__(self, dims: Dims, *, rngs: nnx.Rngs, **options: Any) -> None:
+        super().__init__(build_named("sparse-cayley", options), dims, rngs=rngs)
