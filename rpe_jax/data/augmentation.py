@@ -47,7 +47,7 @@ def augment_images(
         margin = (crop_padding, crop_padding)
         padded = jnp.pad(images, ((0, 0), margin, margin, (0, 0)))
         top, left = jax.random.randint(shift_key, (2, batch), 0, 2 * crop_padding + 1)
-        images = jax.vmap(
-            lambda image, y, x: jax.lax.dynamic_slice(image, (y, x, 0), (height, width, channels))
-        )(padded, top, left)
+        images = jax.vmap(lambda image, y, x: jax.lax.dynamic_slice(image, (y, x, 0), (height, width, channels)))(
+            padded, top, left
+        )
     return images

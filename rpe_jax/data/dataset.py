@@ -45,9 +45,7 @@ class Split:
         if self.labels.dtype.kind not in "iu":
             raise UsageError(f"labels must be integer class indices, got {self.labels.dtype}.")
         if len(self) and not 0 <= self.labels.min() <= self.labels.max() < 2**31:
-            raise UsageError(
-                f"labels must count classes from 0, got {self.labels.min()} to {self.labels.max()}."
-            )
+            raise UsageError(f"labels must count classes from 0, got {self.labels.min()} to {self.labels.max()}.")
         object.__setattr__(self, "labels", self.labels.astype(np.int32, copy=False))
 
     def _check_inputs(self) -> None:
@@ -60,9 +58,7 @@ class Split:
                 "Grey images need a last axis of size 1."
             )
         if self.inputs.dtype not in (np.uint8, np.float32):
-            raise UsageError(
-                f"inputs must be uint8 or float32, got {self.inputs.dtype}. Convert them with astype."
-            )
+            raise UsageError(f"inputs must be uint8 or float32, got {self.inputs.dtype}. Convert them with astype.")
 
     def _check_tokens(self) -> None:
         if self.positions is None:
@@ -76,9 +72,7 @@ class Split:
         if self.mask is None:
             return
         if self.mask.shape != (n, tokens) or self.mask.dtype != np.bool_:
-            raise UsageError(
-                f"mask must be bool [{n}, {tokens}], got {self.mask.dtype} {list(self.mask.shape)}."
-            )
+            raise UsageError(f"mask must be bool [{n}, {tokens}], got {self.mask.dtype} {list(self.mask.shape)}.")
         if (empty := np.flatnonzero(~self.mask.any(axis=1))).size:
             raise UsageError(f"Example {empty[0]} has no real token. The mask is True where a token is real.")
 

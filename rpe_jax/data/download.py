@@ -210,4 +210,4 @@ def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as progress:
         task = progress.add_task("Downloading", total=total)
-        yield lambda done: progress.update(task, completed=done)
+        yield lambda done: progress.update(task, completed=min(done, total))

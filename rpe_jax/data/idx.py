@@ -45,8 +45,7 @@ def read_idx_folder(folder: Path) -> tuple[Split, Split]:
     if train.inputs.shape[1:] != test.inputs.shape[1:]:
         sizes = ["x".join(map(str, split.inputs.shape[1:3])) for split in (train, test)]
         raise UsageError(
-            f"{train_images} has {sizes[0]} images, but {test_images} has {sizes[1]}. "
-            "Use files of one data set."
+            f"{train_images} has {sizes[0]} images, but {test_images} has {sizes[1]}. Use files of one data set."
         )
     return train, test
 

@@ -16,9 +16,7 @@ def row_blocks(array: np.ndarray) -> Iterator[slice]:
     return (slice(start, start + rows) for start in range(0, len(array), rows))
 
 
-def channel_moments(
-    inputs: np.ndarray, mask: np.ndarray | None
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def channel_moments(inputs: np.ndarray, mask: np.ndarray | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and standard deviation along every axis but the last. A deviation of 0 is returned as 1."""
     mean, variance = (_byte_moments if inputs.dtype == np.uint8 else _float_moments)(inputs, mask)
     return tuple(mean.tolist()), tuple(np.where(variance > 0, np.sqrt(variance), 1.0).tolist())

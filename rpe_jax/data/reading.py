@@ -39,6 +39,4 @@ def open_data(path: Path) -> Iterator[io.BufferedIOBase]:
 def check_labels(file: Path | str, labels: np.ndarray, num_classes: int) -> None:
     """Refuse a file with a label that names no class."""
     if (wrong := np.flatnonzero(labels >= num_classes)).size:
-        raise damaged(
-            file, f"example {wrong[0]} has label {labels[wrong[0]]}, but labels end at {num_classes - 1}"
-        )
+        raise damaged(file, f"example {wrong[0]} has label {labels[wrong[0]]}, but labels end at {num_classes - 1}")

@@ -34,9 +34,7 @@ class Source:
 
 
 def _idx_files(base_url: str, *checks: tuple[int, str]) -> tuple[RemoteFile, ...]:
-    return tuple(
-        RemoteFile(f"{base_url}/{name}.gz", *check) for name, check in zip(IDX_FILES, checks, strict=True)
-    )
+    return tuple(RemoteFile(f"{base_url}/{name}.gz", *check) for name, check in zip(IDX_FILES, checks, strict=True))
 
 
 # These repeat the records of tensorflow-datasets, which takes seconds to import. A test compares the two.
