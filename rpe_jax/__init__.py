@@ -8,7 +8,7 @@ import importlib
 from types import ModuleType
 
 from rpe_jax._errors import UsageError
-from rpe_jax.encodings import Dims, Encoding, encoding, encoding_names
+from rpe_jax.encodings import Dims, Encoding, chain, encoding, encoding_names
 from rpe_jax.functional import (
     Positions,
     alibi_slopes,
@@ -39,6 +39,7 @@ __all__ = [
     "build_sparse_skew_symmetric",
     "cayley_apply",
     "cayley_transform",
+    "chain",
     "encoding",
     "encoding_names",
     "grid_positions",

@@ -73,6 +73,10 @@ class SparseCayley(SkewRotary):
         super().__post_init__()
         make_sparse_mask(2, self.fraction, seed=self.seed)
 
+    @property
+    def _has_basis(self) -> bool:
+        return self.fraction > 0
+
     def _entries(self, side: int) -> int:
         return skew_size(side, self.fraction)
 

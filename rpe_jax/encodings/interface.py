@@ -39,6 +39,7 @@ class Encoding:
     """
 
     _name: ClassVar[str]
+    _reads_queries: ClassVar[bool] = False  # whether a chain must undo its rotation before it calls `bias`
 
     def __post_init__(self) -> None:
         normalise_fields(self)
@@ -53,9 +54,11 @@ class Encoding:
         options = {
             field.name: getattr(self, field.name)
             for field in dataclasses.fields(self)
-            if complete or getattr(self, field.name) != field.default
+            if field.init and (complete or getattr(self, field.name) != field.default)
         }
-        return format_part(vars(cls).get("_name", f"{cls.__module__}:{cls.__qualname__}"), options)
+        # An imported class keeps the name that the user gave it, which may be a re-export's.
+        name = vars(self).get("_name") or vars(cls).get("_name") or f"{cls.__module__}:{cls.__qualname__}"
+        return format_part(name, options)
 
     @property
     def hooks(self) -> frozenset[Hook]:
@@ -70,6 +73,16 @@ class Encoding:
         input tokens. A subclass may say otherwise with a plain `relative = False`.
         """
         return "embed" not in self.hooks
+
+    @property
+    def integer_positions(self) -> bool:
+        """Whether positions must be whole numbers, prefix tokens' aside. `relative` then speaks of whole shifts."""
+        return False
+
+    @property
+    def rotation_gain(self) -> float:
+        """The factor by which `rotate` multiplies every norm. It is 1 except under YaRN scaling."""
+        return 1.0
 
     def init_embedding(self, key: PRNGKeyArray, dims: Dims) -> Params:
         """The parameters of `embed`, made once a model."""

@@ -5,6 +5,8 @@ from typing import Any
 
 from rpe_jax._errors import UsageError, unknown_name
 from rpe_jax.encodings.cayley import Cayley, SparseCayley
+from rpe_jax.encodings.composition import join
+from rpe_jax.encodings.custom import import_encoding
 from rpe_jax.encodings.interface import Encoding, NoEncoding
 from rpe_jax.encodings.reflection import Reflection
 from rpe_jax.encodings.rope import RoPE, RoPEMixed
@@ -23,6 +25,9 @@ ENCODINGS: dict[str, type[Encoding]] = {
     )
 }
 
+# Options that make one choice between them. Defaults for them apply together, or not at all.
+_RELATED = (("base", "wavelengths"), ("scaling", "factor", "trained_length"))
+
 
 def encoding_names() -> tuple[str, ...]:
     """The names of the built-in encodings."""
@@ -32,11 +37,23 @@ def encoding_names() -> tuple[str, ...]:
 def encoding(spec: str | Encoding) -> Encoding:
     """Make an encoding from its spec. An `Encoding` is returned as it is.
 
+    A spec is parsed, never evaluated, but a name such as `my_module:MyEncoding` imports that module.
+
     Example:
         >>> str(encoding("sparse-cayley(fraction=0.5)"))
         'sparse-cayley(fraction=0.5)'
     """
     return resolve_encoding(spec, "")
+
+
+def chain(*encodings: str | Encoding) -> Encoding:
+    """Combine encodings or specs, as `+` does in a spec. Two rotations that may not commute are refused.
+
+    Example:
+        >>> str(chain("rope", chain("none", "rope-mixed")))
+        'rope+rope-mixed'
+    """
+    return join([encoding(part) for part in encodings])
 
 
 def resolve_encoding(spec: str | Encoding, rotary_defaults: str) -> Encoding:
@@ -47,10 +64,12 @@ def resolve_encoding(spec: str | Encoding, rotary_defaults: str) -> Encoding:
         raise UsageError(f"An encoding is a spec such as 'cayley', or an Encoding instance, got {spec!r}.")
     defaults = parse_options(rotary_defaults)
     _build(Part("sparse-cayley", defaults), {})  # it has every shared option, so this finds a bad one
-    parts = [_build(part, defaults) for part in parse_spec(spec)]
-    if len(parts) > 1:
-        raise UsageError("Name one encoding.")
-    return parts[0]
+    return join([_build(part, defaults) for part in parse_spec(spec)])
+
+
+def named_modules(spec: str) -> set[str]:
+    """The `module:Class` names in a spec, which `encoding` would import. This imports nothing."""
+    return {part.name for part in parse_spec(spec) if ":" in part.name}
 
 
 def build_named(name: str, options: dict[str, Any]) -> Encoding:
@@ -59,20 +78,36 @@ def build_named(name: str, options: dict[str, Any]) -> Encoding:
 
 
 def _build(part: Part, rotary_defaults: dict[str, Any]) -> Encoding:
-    if part.name not in ENCODINGS:
-        raise unknown_name("encoding", part.name, ENCODINGS)
-    cls = ENCODINGS[part.name]
-    fields = [field.name for field in dataclasses.fields(cls)]
+    imported = ":" in part.name
+    if not imported and part.name not in ENCODINGS:
+        raise unknown_name("encoding", part.name, [*ENCODINGS, "my_module:MyEncoding"])
+    cls = import_encoding(part.name) if imported else ENCODINGS[part.name]
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
     for option in part.options:
         if not fields:
-            raise UsageError(f"{part.name} has no options, got {option!r}.")
+            hint = " Options are the fields of a class marked @dataclasses.dataclass(frozen=True)." if imported else ""
+            raise UsageError(f"{part.name} has no options, got {option!r}.{hint}")
         if option not in fields:
             raise unknown_name(f"{part.name} option", option, fields)
+    for option, field in fields.items():
+        if option not in part.options and field.default is field.default_factory is dataclasses.MISSING:
+            raise UsageError(f"{part.name} needs a value for {option}. Write {part.name}({option}=...).")
     built = cls(**part.options)
-    for option, value in rotary_defaults.items() if isinstance(built, Rotary) else ():
-        if option in fields and option not in part.options:
+    if isinstance(built, Rotary):
+        built = _with_defaults(built, set(part.options), rotary_defaults)
+    if imported:
+        object.__setattr__(built, "_name", part.name)
+    return built
+
+
+def _with_defaults(built: Rotary, chosen: set[str], defaults: dict[str, Any]) -> Rotary:
+    fields = {field.name for field in dataclasses.fields(built)}
+    for group in dict.fromkeys(next((g for g in _RELATED if option in g), (option,)) for option in defaults):
+        if chosen.isdisjoint(group):
             try:
-                built = dataclasses.replace(built, **{option: value})
+                built = dataclasses.replace(
+                    built, **{key: defaults[key] for key in fields & set(group) & set(defaults)}
+                )
             except UsageError:
                 continue  # it cannot take effect here, as a scope cannot without a basis
     return built

@@ -30,6 +30,10 @@ class Reflection(SkewRotary):
         if not self.cayley and self.scope != "head":
             raise UsageError(f"scope={self.scope} describes a basis, and reflection has one only with cayley=true.")
 
+    @property
+    def _has_basis(self) -> bool:
+        return self.cayley
+
     def _entries(self, side: int) -> int:
         return super()._entries(side) if self.cayley else 0
 

@@ -42,6 +42,10 @@ class Rotary(Encoding):
         """Omega, in radians a unit of position, for each key head or for all."""
         raise NotImplementedError
 
+    @property
+    def _has_basis(self) -> bool:
+        return type(self).basis is not Encoding.basis
+
     def _init_frequencies(self, key: PRNGKeyArray, dims: Dims) -> dict[str, Array]:
         return {}
 

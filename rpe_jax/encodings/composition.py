@@ -1,0 +1,161 @@
+"""Several encodings at once, each acting at its own place."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from rpe_jax._errors import UsageError
+from rpe_jax.encodings.dims import Dims
+from rpe_jax.encodings.interface import Encoding, Folded, Hook, NoEncoding, Params
+from rpe_jax.encodings.rotary import Rotary
+from rpe_jax.functional.positions import PositionsLike
+from rpe_jax.functional.rotary import apply_rope
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chain(Encoding):
+    """Two or more encodings, as `rpe_jax.chain` and `a+b` make them. Its parameters are a tuple, one entry a part.
+
+    Input encodings and rotations apply from left to right, and biases are added up.
+    """
+
+    parts: tuple[Encoding, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.parts) < 2 or any(not isinstance(p, Encoding) or isinstance(p, Chain) for p in self.parts):
+            raise UsageError("A Chain holds two or more encodings that are not chains. Make it with rpe_jax.chain.")
+        for first, second in itertools.combinations(self._rotations, 2):
+            if reason := _obstacle(first, second):
+                raise UsageError(
+                    f"The rotations {first} and {second} cannot be combined, as they need not commute: {reason}. "
+                    "Keep one of them. It can still be combined with any input encoding or bias."
+                )
+
+    def spec(self, *, complete: bool = False) -> str:
+        return "+".join(part.spec(complete=complete) for part in self.parts)
+
+    @property
+    def _rotations(self) -> list[Encoding]:
+        return [part for part in self.parts if "rotate" in part.hooks]
+
+    @property
+    def hooks(self) -> frozenset[Hook]:
+        return frozenset(hook for part in self.parts for hook in part.hooks)
+
+    @property
+    def relative(self) -> bool:
+        if any(part._reads_queries for part in self.parts) and not all(map(_turns_pairs, self._rotations)):
+            return False
+        return all(part.relative for part in self.parts)
+
+    @property
+    def integer_positions(self) -> bool:
+        return any(part.integer_positions for part in self.parts)
+
+    @property
+    def rotation_gain(self) -> float:
+        return math.prod(part.rotation_gain for part in self.parts)
+
+    def init_embedding(self, key: PRNGKeyArray, dims: Dims) -> Params:
+        return tuple(part.init_embedding(own, dims) for part, own in self._with_keys(key))
+
+    def init_attention(self, key: PRNGKeyArray, dims: Dims) -> Params:
+        return tuple(part.init_attention(own, dims) for part, own in self._with_keys(key))
+
+    def embed(
+        self, params: Params, tokens: Float[Array, "*batch tokens width"], positions: PositionsLike
+    ) -> Float[Array, "*batch tokens width"]:
+        for part, own in self._with_params(params):
+            tokens = part.embed(own, tokens, positions)
+        return tokens
+
+    def rotate(
+        self, params: Params, x: Float[Array, "*batch tokens heads head_dim"], positions: PositionsLike
+    ) -> Float[Array, "*batch tokens heads head_dim"]:
+        for part, own in self._with_params(params):
+            x = part.rotate(own, x, positions)
+        return x
+
+    def bias(
+        self,
+        params: Params,
+        q: Float[Array, "*batch queries heads head_dim"],
+        query_positions: PositionsLike,
+        key_positions: PositionsLike,
+    ) -> Float[Array, "*#batch heads queries keys"] | None:
+        total = None
+        for part, own in self._with_params(params):
+            queries = self._turned_back(params, q, query_positions) if part._reads_queries else q
+            if (term := part.bias(own, queries, query_positions, key_positions)) is not None:
+                total = term if total is None else jnp.add(*jnp.broadcast_arrays(total, term))
+        return total
+
+    def basis(self, params: Params) -> Float[Array, "*heads dim dim"] | None:
+        # A rotation with a basis is the only rotation in its chain.
+        bases = (part.basis(own) for part, own in self._with_params(params))
+        return next((basis for basis in bases if basis is not None), None)
+
+    def fold(self, params: Params) -> Folded | None:
+        for index, (part, own) in enumerate(self._with_params(params)):
+            if (folded := part.fold(own)) is not None:
+                parts, rest = list(self.parts), list(params)
+                parts[index], rest[index] = folded.encoding, folded.params
+                return Folded(folded.basis, Chain(parts=tuple(parts)), tuple(rest))
+        return None
+
+    def _turned_back(self, params: Params, q: Array, positions: PositionsLike) -> Array:
+        """A rotated query carries its absolute position, which a bias that reads it would pass to the logits."""
+        for part, own in self._with_params(params):
+            if isinstance(part, Rotary) and _turns_pairs(part):
+                q = apply_rope(q, positions, -part.frequencies(own), layout=part.layout)
+        return q
+
+    def _with_keys(self, key: PRNGKeyArray) -> Iterator[tuple[Encoding, PRNGKeyArray]]:
+        """The first part of each kind starts as it would alone, so adding a part changes no other's parameters.
+
+        Rotary encodings are one kind, and users' classes another. Every other encoding mixes its name into the key.
+        """
+        seen = collections.Counter[object]()
+        for part in self.parts:
+            kind = Rotary if isinstance(part, Rotary) else vars(type(part)).get("_name")
+            yield part, jax.random.fold_in(key, 2**31 + seen[kind]) if seen[kind] else key
+            seen[kind] += 1
+
+    def _with_params(self, params: Params) -> Iterator[tuple[Encoding, Params]]:
+        if not isinstance(params, tuple | list) or len(params) != len(self.parts):
+            raise UsageError(f"params must be what init_embedding or init_attention of {self} returned, whole.")
+        return zip(self.parts, params, strict=True)
+
+
+def join(parts: list[Encoding]) -> Encoding:
+    """One encoding for all of these. Chains are flattened, and `none` drops out."""
+    flat = [inner for part in parts for inner in (part.parts if isinstance(part, Chain) else (part,))]
+    flat = [part for part in flat if type(part) is not NoEncoding]
+    if len(flat) > 1:
+        return Chain(parts=tuple(flat))
+    return flat[0] if flat else NoEncoding()
+
+
+def _turns_pairs(part: Encoding) -> bool:
+    return type(part).rotate is Rotary.rotate
+
+
+def _obstacle(first: Encoding, second: Encoding) -> str | None:
+    """Why two rotations may not commute. Turns of the same planes always do."""
+    rotaries = []
+    for part in (first, second):
+        if not isinstance(part, Rotary) or not _turns_pairs(part):
+            return f"{part} does not turn fixed pairs of channels"
+        if part._has_basis:
+            return f"{part} turns the planes of a basis of its own"
+        rotaries.append(part)
+    if len({(part.layout, part.rotary_dim if part.layout == "half" else None) for part in rotaries}) > 1:
+        return "their layout or rotary_dim makes them pair different channels"
+    return None
