@@ -58,6 +58,7 @@ def _identity_like(matrix: Array) -> Array:
 
 
 @jax.custom_jvp
+@jax.jit  # or every eager call would compile the loop again
 def _inverse(matrix: Array) -> Array:
     """Invert I + S.
 

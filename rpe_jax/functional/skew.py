@@ -1,7 +1,9 @@
 """Skew-symmetric matrices from their free entries, dense or sparse."""
 
 import math
+import numbers
 from fractions import Fraction
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +16,8 @@ from rpe_jax._errors import UsageError
 
 def skew_size(dim: int, fraction: float = 1.0) -> int:
     """The number of free entries: floor(fraction * dim (dim - 1) / 2)."""
-    if dim < 1:
-        raise UsageError(f"dim must be at least 1, got {dim}.")
+    if not isinstance(dim, numbers.Integral) or dim < 1:
+        raise UsageError(f"dim must be a whole number, at least 1 and static under jit, got {dim}.")
     if not 0.0 <= fraction <= 1.0:
         raise UsageError(f"fraction must be between 0 and 1, got {fraction}. To keep 10% of the entries, pass 0.1.")
     # In binary floating point 0.41 * 300 is 122.99..., so recover the ratio that the caller meant.
@@ -69,15 +71,15 @@ def build_sparse_skew_symmetric(
             f"This {dim} x {dim} skew-symmetric matrix has {pairs.shape[0]} free entries, so params must have "
             f"shape [..., {pairs.shape[0]}], got {list(params.shape)}."
         )
-    rows, columns = pairs[:, 0], pairs[:, 1]  # pyright: ignore[reportIndexIssue]
-    valid = ((rows >= 0) & (rows < columns) & (columns < dim)).all()
-    if isinstance(pairs, np.ndarray):
-        if not valid or len(np.unique(rows * dim + columns)) != len(pairs):
-            raise UsageError(
-                f"indices must be distinct pairs with 0 <= row < column < {dim}, as make_sparse_mask gives."
-            )
-    else:
+    known = isinstance(pairs, np.ndarray)
+    xp: Any = np if known else jnp
+    rows, columns = xp.asarray(pairs).astype(int).T
+    places = rows * dim + columns
+    valid = ((rows >= 0) & (rows < columns) & (columns < dim)).all() & (xp.diff(xp.sort(places)) > 0).all()
+    if not known:
         params = jnp.where(valid, params, jnp.nan)  # JAX would drop a bad index silently
-    flat = jnp.zeros((*params.shape[:-1], dim * dim), params.dtype).at[..., rows * dim + columns].add(params)
+    elif not valid:
+        raise UsageError(f"indices must be distinct pairs with 0 <= row < column < {dim}, as make_sparse_mask gives.")
+    flat = jnp.zeros((*params.shape[:-1], dim * dim), params.dtype).at[..., places].add(params)
     upper = flat.reshape(*params.shape[:-1], dim, dim)
     return upper - upper.mT

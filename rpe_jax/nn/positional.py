@@ -1,6 +1,5 @@
 """Encodings as Flax modules, which hold their parameters where NNX can train and save them."""
 
-import copy
 from typing import Any, Self
 
 import jax
@@ -79,7 +78,7 @@ class PositionalModule(nnx.Module):
         folded = self.encoding.fold(self.params)
         if folded is None:
             return None
-        rest = copy.copy(self)
+        rest = nnx.clone(self)  # unlike a plain copy, a clone may be changed inside jit, grad or scan
         rest.encoding, rest.stored = folded.encoding, EncodingParams(folded.params)
         return folded.basis, rest
 
