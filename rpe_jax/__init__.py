@@ -15,14 +15,17 @@ from rpe_jax.functional import (
     apply_reflection_rope,
     apply_rope,
     as_positions,
+    augment_positions,
     build_skew_symmetric,
     build_sparse_skew_symmetric,
     cayley_apply,
     cayley_transform,
+    convert_layout,
     grid_positions,
     householder_2d,
     make_sparse_mask,
 )
+from rpe_jax.testing import check_encoding
 
 __version__ = "0.1.0"
 
@@ -35,11 +38,14 @@ __all__ = [
     "apply_reflection_rope",
     "apply_rope",
     "as_positions",
+    "augment_positions",
     "build_skew_symmetric",
     "build_sparse_skew_symmetric",
     "cayley_apply",
     "cayley_transform",
     "chain",
+    "check_encoding",
+    "convert_layout",
     "encoding",
     "encoding_names",
     "grid_positions",

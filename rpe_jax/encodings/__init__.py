@@ -1,25 +1,47 @@
 """Positional encodings as frozen dataclasses with explicit parameters. They need only JAX."""
 
+from rpe_jax.encodings.alibi import ALiBi
 from rpe_jax.encodings.cayley import Cayley, SparseCayley
+from rpe_jax.encodings.circulant import Circulant
 from rpe_jax.encodings.composition import Chain
+from rpe_jax.encodings.continuous import Continuous
 from rpe_jax.encodings.dims import Dims
+from rpe_jax.encodings.golden_gate import GoldenGate
+from rpe_jax.encodings.householder import Householder
 from rpe_jax.encodings.interface import Encoding, Folded, NoEncoding
+from rpe_jax.encodings.learned import Learned
+from rpe_jax.encodings.liere import LieRE
 from rpe_jax.encodings.names import chain, encoding, encoding_names
+from rpe_jax.encodings.offset_tables import T5, RelativeBias, Shaw
 from rpe_jax.encodings.reflection import Reflection
 from rpe_jax.encodings.rope import RoPE, RoPEMixed
 from rpe_jax.encodings.rotary import Rotary
+from rpe_jax.encodings.waves import Multiplicative, Rotational, Sinusoidal
 
 __all__ = [
+    "T5",
+    "ALiBi",
     "Cayley",
     "Chain",
+    "Circulant",
+    "Continuous",
     "Dims",
     "Encoding",
     "Folded",
+    "GoldenGate",
+    "Householder",
+    "Learned",
+    "LieRE",
+    "Multiplicative",
     "NoEncoding",
     "Reflection",
+    "RelativeBias",
     "RoPE",
     "RoPEMixed",
     "Rotary",
+    "Rotational",
+    "Shaw",
+    "Sinusoidal",
     "SparseCayley",
     "chain",
     "encoding",

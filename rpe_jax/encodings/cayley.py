@@ -5,9 +5,10 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from rpe_jax.encodings.arguments import dims_of
 from rpe_jax.encodings.dims import Dims
 from rpe_jax.encodings.interface import Params
-from rpe_jax.encodings.rotary import LadderRotary, dims_of
+from rpe_jax.encodings.ladder import LadderRotary
 from rpe_jax.encodings.scope import Scope, basis_shape, pad_basis
 from rpe_jax.functional.cayley import cayley_transform
 from rpe_jax.functional.precision import at_least_float32

@@ -4,24 +4,46 @@ import dataclasses
 from typing import Any
 
 from rpe_jax._errors import UsageError, unknown_name
+from rpe_jax.encodings.alibi import ALiBi
 from rpe_jax.encodings.cayley import Cayley, SparseCayley
+from rpe_jax.encodings.circulant import Circulant
 from rpe_jax.encodings.composition import join
+from rpe_jax.encodings.continuous import Continuous
 from rpe_jax.encodings.custom import import_encoding
+from rpe_jax.encodings.golden_gate import GoldenGate
+from rpe_jax.encodings.householder import Householder
 from rpe_jax.encodings.interface import Encoding, NoEncoding
+from rpe_jax.encodings.learned import Learned
+from rpe_jax.encodings.liere import LieRE
+from rpe_jax.encodings.offset_tables import T5, RelativeBias, Shaw
 from rpe_jax.encodings.reflection import Reflection
 from rpe_jax.encodings.rope import RoPE, RoPEMixed
 from rpe_jax.encodings.rotary import Rotary
 from rpe_jax.encodings.spec import Part, parse_options, parse_spec
+from rpe_jax.encodings.waves import Multiplicative, Rotational, Sinusoidal
 
 ENCODINGS: dict[str, type[Encoding]] = {
     cls._name: cls
     for cls in (
         NoEncoding,
+        Learned,
+        Sinusoidal,
+        Multiplicative,
+        Rotational,
+        Continuous,
         RoPE,
         RoPEMixed,
+        GoldenGate,
         Cayley,
         SparseCayley,
         Reflection,
+        Householder,
+        Circulant,
+        LieRE,
+        ALiBi,
+        Shaw,
+        RelativeBias,
+        T5,
     )
 }
 
@@ -50,8 +72,8 @@ def chain(*encodings: str | Encoding) -> Encoding:
     """Combine encodings or specs, as `+` does in a spec. Two rotations that may not commute are refused.
 
     Example:
-        >>> str(chain("rope", chain("none", "rope-mixed")))
-        'rope+rope-mixed'
+        >>> str(chain("sinusoidal", chain("rope", "alibi")))
+        'sinusoidal+rope+alibi'
     """
     return join([encoding(part) for part in encodings])
 

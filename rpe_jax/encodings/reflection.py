@@ -41,7 +41,5 @@ class Reflection(SkewRotary):
         start = super()._init_frequencies(key, dims).get("frequencies")
         return {} if start is None else {"frequencies_1": -start / 4, "frequencies_2": start / 4}
 
-    def frequencies(self, params: Params) -> Float[Array, "#heads pairs coords"]:
-        if not self.learned:
-            return super().frequencies(params)
+    def _learned_frequencies(self, params: Params) -> Float[Array, "heads pairs coords"]:
         return 2 * (params["frequencies_2"] - params["frequencies_1"])

@@ -1,5 +1,7 @@
 """Starting frequencies for rotary encodings."""
 
+import statistics
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,3 +48,18 @@ def mixed_frequencies(
 ) -> Float[Array, "heads pairs coords"]:
     """RoPE-Mixed's start: each head's axes are turned to a random orientation (Heo et al., arXiv 2403.13298)."""
     return jnp.matmul(axial, random_frames(key, axial.shape[0], axial.shape[-1]), precision=EXACT)
+
+
+def golden_directions(count: int, coords: int) -> Float[np.ndarray, "count coords"]:
+    """Unit vectors of which every run is spread evenly, from the golden ratio and its higher analogues."""
+    if coords == 1:
+        return np.ones((count, 1))
+    if coords == 2:
+        angles = np.arange(count) * np.pi * (5**0.5 - 1) / 2
+        return np.stack([np.cos(angles), np.sin(angles)], axis=-1)
+    ratio = 2.0
+    for _ in range(40):  # converges to the positive root of g^(coords + 1) = g + 1
+        ratio = (1 + ratio) ** (1 / (coords + 1))
+    uniform = np.outer(np.arange(1, count + 1), ratio ** -np.arange(1.0, coords + 1)) % 1
+    normal = np.vectorize(statistics.NormalDist().inv_cdf)(uniform)
+    return normal / np.linalg.norm(normal, axis=-1, keepdims=True)

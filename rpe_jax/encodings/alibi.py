@@ -1,0 +1,65 @@
+"""ALiBi: logits fall in proportion to distance."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from rpe_jax._fields import require_positive
+from rpe_jax.encodings.arguments import checked_pairs
+from rpe_jax.encodings.causal import hide_future, require_time
+from rpe_jax.encodings.dims import Dims
+from rpe_jax.encodings.interface import Encoding, Params
+from rpe_jax.functional.alibi import alibi_slopes
+from rpe_jax.functional.cells import is_prefix
+from rpe_jax.functional.positions import PositionsLike
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ALiBi(Encoding):
+    """Subtract each head's slope times the Euclidean distance (Press et al., arXiv 2108.12409).
+
+    A pair with a prefix token gets no bias. Distance has no direction, so alone this cannot tell left from right.
+
+    Attributes:
+        causal: also mask the keys at later positions. It needs one coordinate.
+        scale: multiplies the distances. The slopes suit neighbours that are about 1 apart.
+    """
+
+    _name = "alibi"
+
+    causal: bool = False
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "scale")
+
+    def init_attention(self, key: PRNGKeyArray, dims: Dims) -> Params:
+        if self.causal:
+            require_time(self, dims)
+        return {"dims": dims}
+
+    def bias(
+        self,
+        params: Params,
+        q: Float[Array, "*batch queries heads head_dim"],
+        query_positions: PositionsLike,
+        key_positions: PositionsLike,
+    ) -> Float[Array, "*#batch heads queries keys"]:
+        q, queries, keys = checked_pairs(params, q, query_positions, key_positions)
+        steps = [
+            keys.values[..., None, :, axis] - queries.values[..., :, None, axis]
+            for axis in range(keys.values.shape[-1])
+        ]
+        squared = jnp.asarray(sum(step**2 for step in steps))
+        # The square root's gradient at 0 is infinite, so keep 0 out of it.
+        zero = (squared == 0) | is_prefix(queries)[..., :, None] | is_prefix(keys)[..., None, :]
+        distance = jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, squared)))
+        distance = jnp.where(jnp.isfinite(squared), distance, jnp.nan)[..., None, :, :]
+        slopes = alibi_slopes(q.shape[-2]).reshape(*[1] * (q.ndim - 3), -1, 1, 1)
+        bias = (-self.scale * slopes * distance).astype(q.dtype)
+        if self.causal:
+            require_time(self, params["dims"])
+            return hide_future(bias, queries, keys)
+        return bias

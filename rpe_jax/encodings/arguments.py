@@ -1,0 +1,90 @@
+"""The checks that built-in encodings make of their hooks' arguments."""
+
+import zlib
+
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from rpe_jax._errors import UsageError
+from rpe_jax.encodings.dims import Dims
+from rpe_jax.encodings.interface import Encoding, Params
+from rpe_jax.functional.positions import Positions, PositionsLike, as_positions
+from rpe_jax.functional.precision import floating
+from rpe_jax.functional.rotary import as_heads
+
+
+def dims_of(params: Params) -> Dims:
+    """The sizes for which these parameters were made."""
+    if not isinstance(params, dict) or not isinstance(params.get("dims"), Dims):
+        raise UsageError(
+            "params must be what this encoding's init_attention(key, dims) returned, whole, or for embed, "
+            "what its init_embedding(key, dims) returned."
+        )
+    return params["dims"]
+
+
+def own_key(encoding: Encoding, key: PRNGKeyArray) -> PRNGKeyArray:
+    """A key that no encoding of another name derives, since a chain hands all its parts the same one."""
+    return jax.random.fold_in(key, zlib.crc32(type(encoding)._name.encode()))
+
+
+def require_grid(encoding: Encoding, dims: Dims) -> tuple[int, ...]:
+    """The grid that a table is built for."""
+    if dims.grid is None:
+        raise UsageError(
+            f"{encoding} is a table over a grid, and these positions have none. Give Dims(grid=(height, width)) or "
+            "Dims(grid=(length,)), or use an encoding for real coordinates, such as rope, sinusoidal or alibi."
+        )
+    return dims.grid
+
+
+def checked_tokens(
+    params: Params, tokens: Float[Array, "*batch tokens width"], positions: PositionsLike
+) -> tuple[Array, Positions]:
+    """The arguments of `embed`, with as many batch axes on the positions as on the tokens."""
+    tokens, dims = floating(tokens), dims_of(params)
+    if tokens.ndim < 2 or tokens.shape[-1] != dims.width:
+        raise UsageError(
+            f"These parameters are for tokens of shape [*batch, tokens, {dims.width}], got {list(tokens.shape)}. "
+            "Dims(width=...) sets the width."
+        )
+    return tokens, checked_positions(dims, positions, tokens.shape[:-1])
+
+
+def checked_heads(params: Params, x: Float[Array, "*batch tokens heads head_dim"], *, keys: bool = True) -> Array:
+    """Queries, or if `keys`, queries or keys."""
+    x, dims = as_heads(x), dims_of(params)
+    if x.shape[-1] != dims.head_dim or x.shape[-2] not in (dims.num_heads, dims.kv_heads if keys else None):
+        raise UsageError(
+            f"These parameters are for {dims.num_heads} query and {dims.kv_heads} key heads of width "
+            f"{dims.head_dim}, but the {'array is' if keys else 'queries are'} {list(x.shape)}. "
+            "The axes are [*batch, tokens, heads, head_dim]."
+        )
+    return x
+
+
+def checked_pairs(
+    params: Params,
+    q: Float[Array, "*batch queries heads head_dim"],
+    query_positions: PositionsLike,
+    key_positions: PositionsLike,
+) -> tuple[Array, Positions, Positions]:
+    """The arguments of `bias`, with as many batch axes on the positions as on the queries."""
+    q, dims = checked_heads(params, q, keys=False), dims_of(params)
+    keys = as_positions(key_positions).values.shape[-2]
+    return (
+        q,
+        checked_positions(dims, query_positions, q.shape[:-2]),
+        checked_positions(dims, key_positions, (*q.shape[:-3], keys)),
+    )
+
+
+def checked_positions(dims: Dims, positions: PositionsLike, like: tuple[int, ...]) -> Positions:
+    """`as_positions`, for the number of coordinates in `dims`."""
+    positions = as_positions(positions, like)
+    if positions.values.shape[-1] != dims.coords:
+        raise UsageError(
+            f"The positions have {positions.values.shape[-1]} coordinates, but the parameters are for {dims.coords}. "
+            "Dims(coords=...) sets their number."
+        )
+    return positions
