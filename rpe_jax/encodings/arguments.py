@@ -25,7 +25,8 @@ def dims_of(params: Params) -> Dims:
 
 def own_key(encoding: Encoding, key: PRNGKeyArray) -> PRNGKeyArray:
     """A key that no encoding of another name derives, since a chain hands all its parts the same one."""
-    return jax.random.fold_in(key, zlib.crc32(type(encoding)._name.encode()))
+    cls = type(encoding)
+    return jax.random.fold_in(key, zlib.crc32(vars(cls).get("_name", cls.__qualname__).encode()))
 
 
 def require_grid(encoding: Encoding, dims: Dims) -> tuple[int, ...]:

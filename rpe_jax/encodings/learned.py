@@ -53,7 +53,7 @@ class Learned(Encoding):
         built = require_grid(self, dims_of(params))
         grid = checked.grid or built
         cells = whole_cells(positions, checked, str(self), inside=grid)
-        coordinates = list(jnp.unstack(cells.index, axis=-1))
+        coordinates = list(jnp.unstack(cells.whole, axis=-1))
         table = at_least_float32(params["table"])
         if self.table == "full":
             added = _rows(resize_rows(table[1:], built, grid, self.interpolation), row_major(coordinates, grid))

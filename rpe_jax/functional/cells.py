@@ -7,6 +7,7 @@ JAX itself would clamp the index in silence.
 from typing import NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -18,12 +19,12 @@ _LIMIT = 2**24  # from here on, float32 cannot tell neighbouring whole numbers a
 
 
 class Cells(NamedTuple):
-    """Tokens as cells. `index` is 0 at prefix tokens and where `valid` is False.
+    """Tokens as cells. `whole` is 0 at prefix tokens and where `valid` is False.
 
     `known` holds the other tokens' coordinates, or None if they are traced.
     """
 
-    index: Int[Array, "*batch tokens coords"]
+    whole: Int[Array, "*batch tokens coords"]
     valid: Bool[Array, "*batch tokens"]
     prefix: Bool[Array, "*#batch tokens"]
     known: Float[np.ndarray, "*batch real coords"] | None
@@ -61,8 +62,8 @@ def whole_cells(given: PositionsLike, checked: Positions, owner: str, inside: tu
     if inside is not None:
         good &= (values >= 0) & (values < np.reshape(inside[::-1], (1,) * (values.ndim - 1) + (-1,)))
     good, prefix = good.all(axis=-1), is_prefix(checked)
-    index = jnp.where((good & ~prefix)[..., None], values, 0).astype(jnp.int32)
-    return Cells(index, good | (prefix & jnp.isfinite(values).all(axis=-1)), prefix, known)
+    whole = jnp.where((good & ~prefix)[..., None], values, 0).astype(jnp.int32)
+    return Cells(whole, good | (prefix & jnp.isfinite(values).all(axis=-1)), prefix, known)
 
 
 def is_prefix(positions: Positions) -> Bool[Array, "*#batch tokens"]:
@@ -75,8 +76,8 @@ def cell_offsets(queries: Cells, keys: Cells, owner: str, within: tuple[int, ...
     """The offsets of all pairs, which must be ones that occur in the grid `within` if there is one."""
     query_prefix, key_prefix = queries.prefix[..., :, None], keys.prefix[..., None, :]
     steps = tuple(
-        jnp.where(query_prefix | key_prefix, 0, keys.index[..., None, :, axis] - queries.index[..., :, None, axis])
-        for axis in range(queries.index.shape[-1])
+        jnp.where(query_prefix | key_prefix, 0, keys.whole[..., None, :, axis] - queries.whole[..., :, None, axis])
+        for axis in range(queries.whole.shape[-1])
     )
     valid = queries.valid[..., :, None] & keys.valid[..., None, :]
     if within is not None:
