@@ -5,9 +5,9 @@ import numbers
 from fractions import Fraction
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
@@ -63,7 +63,7 @@ def build_sparse_skew_symmetric(
         [[0, 0, 5], [0, 0, 0], [-5, 0, 0]]
     """
     params = jnp.asarray(params)
-    pairs = indices if isinstance(indices, jax.core.Tracer) else np.asarray(indices)
+    pairs: Any = indices if isinstance(indices, Tracer) else np.asarray(indices)
     if pairs.ndim != 2 or pairs.shape[1] != 2 or not jnp.issubdtype(pairs.dtype, jnp.integer):
         raise UsageError(f"indices must be integers of shape [entries, 2], got {pairs.dtype}{list(pairs.shape)}.")
     if params.shape[-1:] != pairs.shape[:1]:

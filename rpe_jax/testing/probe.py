@@ -46,7 +46,7 @@ class Probe:
     @functools.cached_property
     def initial(self) -> Params:
         make = functools.partial(initial_params, self.encoding, self.dims)
-        key = np.uint32([0, self.seed])
+        key = np.array([0, self.seed], np.uint32)
         try:
             return jax.device_get(quick_jit(lambda data: make(_typed(data)))(key))
         except Exception:  # jit is only quicker; an initialiser may need concrete values

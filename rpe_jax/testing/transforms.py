@@ -84,7 +84,8 @@ def gradients(probe: Probe) -> Check:
 
 def bfloat16(probe: Probe) -> Check:
     def rounded(inputs: Inputs, dtype: Any) -> Inputs:
-        return Inputs(*(a.astype(jnp.bfloat16).astype(dtype) for a in inputs[:3]), *inputs[3:])
+        tokens, q, k = (array.astype(jnp.bfloat16).astype(dtype) for array in inputs[:3])
+        return inputs._replace(tokens=tokens, q=q, k=k)
 
     near = rounded(probe.inputs, np.float32)
     inputs, place = near.moved(_FAR * probe.unit), f"at positions near {_FAR * probe.unit:g}"
