@@ -1,0 +1,167 @@
+"""Any encoding inside Flax's own `nnx.MultiHeadAttention`."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from rpe_jax._errors import UsageError
+from rpe_jax.encodings import Dims, Encoding
+from rpe_jax.functional.positions import Positions, PositionsLike, as_positions
+from rpe_jax.nn.positional import PositionalModule
+
+
+class FixedPositions(nnx.Variable):
+    """Coordinates that are saved with a model, but not trained."""
+
+
+class PositionalAttention(nnx.Module):
+    """An `attention_fn` for `nnx.MultiHeadAttention` that applies an encoding's rotation and bias.
+
+    Pass the module itself: inside a `functools.partial` its parameters would be neither trained nor saved.
+    `call_with_positions` calls the layer with positions. An encoding's input part, such as `sinusoidal` in
+    `sinusoidal+rope`, comes before the first layer, so it is left to your call of `Encoding.embed`.
+
+    Args:
+        spec: the encoding.
+        dims: the layer's sizes. With `num_kv_heads`, give `kv_heads` too.
+        positions: the positions for calls that bring none, such as the grid of a ViT.
+        rngs: its `params` stream starts the encoding's parameters.
+
+    Example:
+        >>> encode = PositionalAttention("cayley", Dims(2, 4), positions=jnp.arange(5), rngs=nnx.Rngs(0))
+        >>> list(encode.positional.params)
+        ['dims', 'frequencies', 'skew']
+    """
+
+    def __init__(
+        self, spec: str | Encoding, dims: Dims, *, positions: PositionsLike | None = None, rngs: nnx.Rngs
+    ) -> None:
+        self.positional = PositionalModule(spec, dims, rngs=rngs)
+        if self.positional.encoding.hooks == {"embed"}:
+            raise UsageError(
+                f"{self.positional.encoding} acts on the input tokens, which an attention_fn never sees. Call its "
+                "embed(params, tokens, positions) before the first layer, or choose a rotation or a bias."
+            )
+        fixed = None if positions is None else as_positions(positions)
+        self.positions = nnx.data(None if fixed is None else FixedPositions(fixed.values))
+        self._grid, self._prefix = (None, 0) if fixed is None else (fixed.grid, fixed.prefix)
+
+    def __call__(
+        self,
+        query: Float[Array, "*batch queries heads head_dim"],
+        key: Float[Array, "*batch keys kv_heads head_dim"],
+        value: Float[Array, "*batch keys kv_heads head_dim"],
+        bias: Float[Array, "*#batch #heads queries keys"] | None = None,
+        mask: Array | None = None,
+        *,
+        positions: PositionsLike | None = None,
+        key_positions: PositionsLike | None = None,
+        input_positions: PositionsLike | None = None,
+        **options: Any,
+    ) -> Float[Array, "*batch queries heads head_dim"]:
+        """`nnx.dot_product_attention`, with its options, on the encoded queries and keys.
+
+        `input_positions` is the name under which newer versions of Flax pass positions on.
+        """
+        self._require_fit(query, key)
+        positions = self._query_positions(positions, input_positions, query.shape[:-2])
+        if key_positions is None and query.shape[-3] != key.shape[-3]:
+            raise UsageError(
+                f"There are {query.shape[-3]} queries but {key.shape[-3]} keys, so the keys need positions of their "
+                "own. Call rpe_jax.nn.call_with_positions(layer, ..., positions=..., key_positions=...)."
+            )
+        query, key = self.positional(query, key, positions, key_positions)
+        terms = [term for term in (bias, self.positional.bias(query, positions, key_positions)) if term is not None]
+        if terms:
+            # Flax merges several batch axes by reshaping, which needs them at full size.
+            batch = query.shape[:-3] if query.ndim > 4 else (1,) * (query.ndim - 3)
+            logits = (*batch, query.shape[-2], query.shape[-3], key.shape[-3])
+            shape = jnp.broadcast_shapes(logits, *(term.shape for term in terms))
+            first, *others = (jnp.broadcast_to(term, shape) for term in terms)
+            bias = sum(others, first)
+        return nnx.dot_product_attention(query, key, value, bias=bias, mask=mask, **options)
+
+    def _require_fit(self, query: Array, key: Array) -> None:
+        dims = self.positional.dims
+        if (*query.shape[-2:], key.shape[-2]) != (dims.num_heads, dims.head_dim, dims.kv_heads):
+            raise UsageError(
+                f"The layer needs Dims(num_heads={query.shape[-2]}, head_dim={query.shape[-1]}, "
+                f"kv_heads={key.shape[-2]}, ...), but its PositionalAttention was given {dims}."
+            )
+
+    def _query_positions(
+        self, ours: PositionsLike | None, from_flax: PositionsLike | None, like: tuple[int, ...]
+    ) -> Positions:
+        if ours is not None and from_flax is not None:
+            raise UsageError("Give positions or input_positions, not both.")
+        if ours is not None:
+            return as_positions(ours)
+        if from_flax is not None:
+            given = as_positions(from_flax)
+            # Flax's are [*batch, tokens], with no axis for the one coordinate.
+            scalars = self.positional.dims.coords == 1 and len(like) > 1 and given.values.shape == like
+            return dataclasses.replace(given, values=given.values[..., None]) if scalars else given
+        if self.positions is None:
+            raise UsageError(
+                "The layer has no positions. Call rpe_jax.nn.call_with_positions(layer, x, positions=...), "
+                "or fix them once with PositionalAttention(..., positions=...)."
+            )
+        return Positions(self.positions[...], self._grid, self._prefix)
+
+
+def call_with_positions(
+    layer: nnx.MultiHeadAttention,
+    *inputs: Array,
+    positions: PositionsLike | None = None,
+    key_positions: PositionsLike | None = None,
+    bias: Float[Array, "*#batch #heads queries keys"] | None = None,
+    **options: Any,
+) -> Float[Array, "*batch queries features"]:
+    """Call `layer(*inputs, **options)`, whose `attention_fn` is a `PositionalAttention`, at these positions.
+
+    The positions are ordinary arguments and are stored nowhere, so they can be traced, batched and differentiated.
+
+    Args:
+        layer: Flax's layer. Its key cache and dropout state advance as in a direct call.
+        *inputs: the layer's inputs: those of the queries, then optionally of the keys and the values.
+        positions: of the queries, and of the keys unless `key_positions` is given.
+        key_positions: of the keys. With `decode=True`, one for each slot of the cache, filled or not.
+        bias: a further term for the logits.
+        **options: the layer's own, such as `mask`, `decode` and `deterministic`.
+    """
+    encode = getattr(layer, "attention_fn", None)
+    if not isinstance(encode, PositionalAttention):
+        raise UsageError(
+            "The layer must be made as nnx.MultiHeadAttention(..., attention_fn=PositionalAttention(...))."
+        )
+    if layer.decode if options.get("decode") is None else options["decode"]:
+        # Refuse before the layer writes to its cache.
+        _require_cache_positions(layer, positions, key_positions)
+        # The cache's own mask is causal. Older versions of Flax would add one that keeps only the first key.
+        options["is_causal"] = False
+
+    def positioned(*arrays: Array, module: nnx.Module | None = None, **rest: Any) -> Array:
+        sow_into = None if module is None else layer
+        return encode(*arrays, bias=bias, positions=positions, key_positions=key_positions, module=sow_into, **rest)
+
+    # Flax's layer passes no extra arguments on. A shallow copy shares its variables, and leaves it as it is.
+    view = copy.copy(layer)
+    vars(view)["attention_fn"] = positioned
+    return view(*inputs, **options)
+
+
+def _require_cache_positions(
+    layer: nnx.MultiHeadAttention, positions: PositionsLike | None, key_positions: PositionsLike | None
+) -> None:
+    if positions is None or key_positions is None:
+        raise UsageError(
+            "With decode=True, give positions for the new token and key_positions for every slot of the cache."
+        )
+    if layer.cached_key is not None:
+        *batch, slots = layer.cached_key[...].shape[:-2]
+        as_positions(positions, (*batch, 1))
+        as_positions(key_positions, (*batch, slots))
