@@ -1,7 +1,9 @@
 """The rotation that every rotary encoding shares."""
 
+import functools
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
@@ -86,20 +88,64 @@ def rotary_angles(
 
 
 def rotate_pairs(
-    x: Float[Array, "*batch channels"],
-    angles: Float[Array, "*#batch pairs"],
-    *,
-    layout: Layout = "interleaved",
+    x: Float[Array, "*batch channels"], angles: Float[Array, "*#batch pairs"], *, layout: Layout = "interleaved"
 ) -> Float[Array, "*batch channels"]:
     """Map each pair (a, b) to (a cos - b sin, a sin + b cos), and copy any further channels."""
-    pairs = angles.shape[-1]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    turning = at_least_float32(x[..., : 2 * pairs])
+    turning, rest = jnp.split(x, [2 * angles.shape[-1]], axis=-1)
+    turned = _turn(at_least_float32(turning), angles, layout).astype(x.dtype)
+    return jnp.concatenate([turned, rest], axis=-1) if rest.shape[-1] else turned
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _turn(x: Array, angles: Array, layout: Layout) -> Array:
+    (a, b), (cos, sin) = _split(x, layout), cos_and_sin(angles)
+    return _join(a * cos - b * sin, a * sin + b * cos, layout)
+
+
+@_turn.defjvp
+def _turn_jvp(layout: Layout, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Written in terms of the result, the angles' gradient takes two sums over the batch instead of four.
+    (a, b), (cos, sin) = _split(primals[0], layout), cos_and_sin(primals[1])
+    a, b = a * cos - b * sin, a * sin + b * cos
+    (da, db), dangles = _split(tangents[0], layout), tangents[1]
+    return _join(a, b, layout), _join(da * cos - db * sin - b * dangles, da * sin + db * cos + a * dangles, layout)
+
+
+def _split(x: Array, layout: Layout) -> tuple[Array, Array]:
+    # The transpose of a split is one concatenation; that of two slices is two paddings and a sum.
     if layout == "half":
-        a, b = turning[..., :pairs], turning[..., pairs:]
-        turned = jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
-    else:
-        paired = turning.reshape(*x.shape[:-1], pairs, 2)
-        a, b = paired[..., 0], paired[..., 1]
-        turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(turning.shape)
-    return jnp.concatenate([turned.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
+        a, b = jnp.split(x, 2, axis=-1)
+        return a, b
+    a, b = jnp.split(x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2), 2, axis=-1)
+    return a.squeeze(-1), b.squeeze(-1)
+
+
+def _join(a: Array, b: Array, layout: Layout) -> Array:
+    if layout == "half":
+        return jnp.concatenate([a, b], axis=-1)
+    return jnp.stack([a, b], axis=-1).reshape(*a.shape[:-1], 2 * a.shape[-1])
+
+
+@jax.custom_jvp
+def cos_and_sin(angles: Array) -> tuple[Array, Array]:
+    """Both tables, each computed once however many examples share it."""
+    return _tables(angles)
+
+
+@cos_and_sin.defjvp
+def _cos_and_sin_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    cos, sin = cos_and_sin(primals[0])
+    return (cos, sin), (-sin * tangents[0], cos * tangents[0])
+
+
+@jax.jit
+def _tables(angles: Array) -> tuple[Array, Array]:
+    def plain(a: Array) -> tuple[Array, Array]:
+        return jnp.cos(a), jnp.sin(a)
+
+    def stored(a: Array) -> tuple[Array, Array]:
+        # XLA's CPU compiler would fuse the sines into the loop over examples, and so compute them again for each.
+        # It fuses across an optimization barrier, but not across a branch. Both branches give the same values.
+        return jax.lax.cond(jnp.isnan(a).all(), lambda nans: (nans, nans), plain, a)
+
+    return jax.lax.platform_dependent(angles, cpu=stored, default=plain)

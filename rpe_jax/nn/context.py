@@ -1,0 +1,70 @@
+"""What a mixer is told about the tokens, beside their values."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from rpe_jax._errors import UsageError
+from rpe_jax.functional.positions import Positions, PositionsLike, as_positions
+from rpe_jax.nn.positional import PositionalModule
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Context:
+    """The facts of one forward pass.
+
+    Attributes:
+        positions: of every token, class token included.
+        mask: False at padding.
+        keys: a dropout key for each example, or None for no dropout. With a key each, an example's masks do not
+            depend on how the batch is split among devices and micro-batches.
+        positional: the encoding that all layers share, if they do.
+    """
+
+    positions: Positions | None = None
+    mask: Bool[Array, "batch tokens"] | None = None
+    keys: PRNGKeyArray | None = None
+    positional: PositionalModule | None = None
+
+    @classmethod
+    def of(
+        cls,
+        x: Array,
+        positions: PositionsLike | None,
+        mask: ArrayLike | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Self:
+        """Check a caller's arguments against the tokens `x`. `key` is one key, or one for each example."""
+        if x.ndim != 3:
+            raise UsageError(f"Tokens must have shape [batch, tokens, width], got {list(x.shape)}.")
+        if mask is not None and jnp.shape(mask) != x.shape[:2]:
+            raise UsageError(
+                f"mask must have shape [batch, tokens] = {list(x.shape[:2])}, got {list(jnp.shape(mask))}."
+            )
+        if positions is not None:
+            as_positions(positions, x.shape[:2])
+        if key is not None and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            key = jax.random.wrap_key_data(key)
+        return cls(
+            positions=None if positions is None else as_positions(positions),
+            mask=None if mask is None else jnp.asarray(mask, bool),
+            keys=key if key is None or key.ndim else jax.random.split(key, len(x)),
+        )
+
+    def branch(self, index: int) -> Self:
+        """The same facts with independent dropout keys."""
+        if self.keys is None:
+            return self
+        return dataclasses.replace(self, keys=jax.vmap(jax.random.fold_in, (0, None))(self.keys, index))
+
+    def dropout(self, x: Array, rate: float, *, whole_examples: bool = False) -> Array:
+        """Zero entries, or whole examples, at this rate and scale up the rest. Use one `branch` a call."""
+        if self.keys is None or rate == 0:
+            return x
+        shape = (1,) * (x.ndim - 1) if whole_examples else x.shape[1:]
+        keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, shape))(self.keys)
+        return jnp.where(keep, x / (1 - rate), 0)

@@ -1,0 +1,110 @@
+"""The dense layer, norm and activation, with derivatives written for XLA's CPU backend.
+
+Each equals its Flax counterpart in values and gradients. docs/performance.md says what each rule gains.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from rpe_jax._errors import UsageError
+from rpe_jax.functional.precision import at_least_float32
+
+
+class Dense(nnx.Module):
+    """y = x W + b, with float32 parameters. The product is taken in `dtype`, by default the input's."""
+
+    def __init__(
+        self, inputs: int, outputs: int, *, use_bias: bool = True, dtype: DTypeLike | None = None, rngs: nnx.Rngs
+    ) -> None:
+        bound = inputs**-0.5
+        self.kernel = nnx.Param(jax.random.uniform(rngs.params(), (inputs, outputs), jnp.float32, -bound, bound))
+        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if use_bias else None
+        self.dtype = dtype
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        kernel = self.kernel[...]
+        if x.shape[-1] != len(kernel):
+            raise UsageError(f"This layer takes {len(kernel)} channels, got an array of shape {list(x.shape)}.")
+        dtype = self.dtype or jnp.result_type(x, kernel)
+        y = _product(x.reshape(-1, x.shape[-1]).astype(dtype), kernel.astype(dtype))
+        if self.bias is not None:
+            y += self.bias[...].astype(dtype)[None]
+        return y.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+@jax.custom_jvp
+def _product(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+@_product.defjvp
+def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (x, kernel), (dx, dkernel) = primals, tangents
+    if jax.default_backend() != "cpu":
+        return x @ kernel, dx @ kernel + x @ dkernel
+    # The kernel's gradient sums over rows. The CPU's fast matrix product needs one operand with the rows on its
+    # last axis, so transpose the narrower of the input and the output's gradient.
+    if kernel.shape[0] <= kernel.shape[1]:
+        change = jnp.einsum("ir,io->ro", _laid_out(x.T), dkernel)
+    else:
+        change = _laid_out(jnp.einsum("oi,ri->or", _laid_out(dkernel.T), x)).T
+    return x @ kernel, dx @ kernel + change
+
+
+def _laid_out(x: Array) -> Array:
+    """The same array, stored row by row: the compiler may not merge its transposition into a product."""
+    return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+
+
+class LayerNorm(nnx.Module):
+    """Layer normalisation over the last axis, in float32 or wider."""
+
+    def __init__(self, width: int, *, epsilon: float = 1e-6) -> None:
+        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
+        self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        rows = _standardise(at_least_float32(x).reshape(-1, x.shape[-1]), self.epsilon)
+        return (rows * self.scale[...][None] + self.bias[...][None]).reshape(x.shape)
+
+
+def _standardised(x: Array, epsilon: float) -> tuple[Array, Array]:
+    centred = x - x.mean(axis=-1, keepdims=True)
+    gain = jax.lax.rsqrt((centred * centred).mean(axis=-1, keepdims=True) + epsilon)
+    return centred * gain, gain
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _standardise(x: Array, epsilon: float) -> Array:
+    return _standardised(x, epsilon)[0]
+
+
+@_standardise.defjvp
+def _standardise_jvp(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    y, gain = _standardised(primals[0], epsilon)
+    dx = gain * tangents[0]
+    return y, dx - dx.mean(axis=-1, keepdims=True) - y * (dx * y).mean(axis=-1, keepdims=True)
+
+
+@jax.custom_jvp
+def gelu(x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
+    """The exact GELU, x Phi(x). `jax.nn.gelu` gets there through erfc, which is several times slower on the CPU."""
+    return (x * _normal_cdf(at_least_float32(x))).astype(x.dtype)
+
+
+@gelu.defjvp
+def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    x = at_least_float32(primals[0])
+    slope = _normal_cdf(x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+    return gelu(primals[0]), tangents[0] * slope.astype(primals[0].dtype)
+
+
+def _normal_cdf(x: Array) -> Array:
+    return 0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5))

@@ -1,0 +1,66 @@
+"""The interfaces of a block's two slots."""
+
+from typing import ClassVar, Self
+
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from rpe_jax.encodings.interface import Hook
+from rpe_jax.functional.positions import PositionsLike
+from rpe_jax.nn.context import Context
+from rpe_jax.nn.positional import PositionalModule
+
+
+class TokenMixer(nnx.Module):
+    """Moves information between tokens.
+
+    A block builds it as `cls(embed_dim, num_heads, positional=, dtype=, rngs=, **options)`.
+
+    Attributes:
+        hooks: which of an encoding's `rotate` and `bias` take effect here.
+        positional: this layer's own encoding. If None, the context's shared one applies.
+    """
+
+    hooks: ClassVar[frozenset[Hook]] = frozenset()
+    positional: PositionalModule | None
+
+    def __call__(
+        self,
+        x: Float[Array, "batch tokens width"],
+        positions: PositionsLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> Float[Array, "batch tokens width"]:
+        """Mix the tokens. `mask` is `[batch, tokens]`, and False at padding."""
+        return self.mix(x, Context.of(x, positions, mask), x.shape[1])
+
+    def mix(
+        self, x: Float[Array, "batch tokens width"], context: Context, keep: int
+    ) -> Float[Array, "batch keep width"]:
+        """The outputs of the first `keep` tokens. Work for the others may be skipped."""
+        raise NotImplementedError
+
+    def with_basis(self, basis: Array) -> Self | None:
+        """A copy whose weights also apply the basis P, or None if P cannot fold into this mixer."""
+        return None
+
+
+class ChannelMixer(nnx.Module):
+    """Transforms each token's channels.
+
+    A block builds it as `cls(embed_dim, hidden_dim, dropout=, dtype=, rngs=, **options)`.
+
+    Attributes:
+        tokenwise: whether a token's output depends on that token alone.
+    """
+
+    tokenwise: ClassVar[bool] = True
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        """Transform the tokens, without dropout."""
+        return self.mix(x, Context())
+
+    def mix(self, x: Float[Array, "batch tokens width"], context: Context) -> Float[Array, "batch tokens width"]:
+        """Transform the tokens."""
+        raise NotImplementedError

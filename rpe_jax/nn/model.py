@@ -1,0 +1,166 @@
+"""The one transformer: stem, blocks, pooling, head."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from rpe_jax._errors import UsageError, require_choice
+from rpe_jax.encodings import encoding
+from rpe_jax.functional.positions import Positions, PositionsLike
+from rpe_jax.functional.precision import at_least_float32
+from rpe_jax.nn.block import TransformerEncoderBlock
+from rpe_jax.nn.config import ModelConfig
+from rpe_jax.nn.context import Context
+from rpe_jax.nn.layers import Dense, LayerNorm
+from rpe_jax.nn.positional import EncodingParams, PositionalModule
+from rpe_jax.nn.stems import PatchEmbedding, TokenEmbedding
+
+
+class VisionTransformer(nnx.Module):
+    """A transformer classifier with any positional encoding.
+
+    Options are the fields of `ModelConfig`, given as one or as keywords. One seed gives the same backbone weights
+    under every encoding. Images may have any size that the patch divides.
+
+    Example:
+        >>> model = VisionTransformer(
+        ...     img_size=8, patch_size=4, num_classes=5, embed_dim=16, depth=1, encoding="cayley", rngs=nnx.Rngs(0)
+        ... )
+        >>> model(jnp.zeros((2, 8, 12, 3))).shape
+        (2, 5)
+    """
+
+    def __init__(self, config: ModelConfig | None = None, *, rngs: nnx.Rngs, **options: Any) -> None:
+        for name in options:
+            require_choice("model option", name, [field.name for field in dataclasses.fields(ModelConfig)])
+        self.config = config = ModelConfig(**options) if config is None else dataclasses.replace(config, **options)
+        self.encoding = encoding(config.encoding)
+        width, dims = config.embed_dim, config.dims
+        dtype = None if config.dtype == "float32" else jnp.dtype(config.dtype)
+        backbone_key, embedding_key, attention_key, dropout_key = jax.random.split(rngs.params(), 4)
+        backbone, attention = nnx.Rngs(backbone_key), nnx.Rngs(attention_key)
+
+        def positional(shared: bool) -> PositionalModule | None:
+            wanted = shared == config.share_encoding and self.encoding.hooks - {"embed"}
+            return PositionalModule(self.encoding, dims, rngs=attention) if wanted else None
+
+        self.stem = (
+            PatchEmbedding(config.patch_size, config.in_channels, width, dtype=dtype, rngs=backbone)
+            if config.stem == "patch"
+            else TokenEmbedding(config.in_channels, width, dtype=dtype, rngs=backbone)
+        )
+        class_token = 0.02 * jax.random.normal(backbone.params(), (1, width), jnp.float32)
+        self.class_token = nnx.Param(class_token) if config.pool == "class" else None
+        self.embedding = EncodingParams(self.encoding.init_embedding(embedding_key, dims))
+        self.positional = nnx.data(positional(shared=True))
+        self.blocks = nnx.List(
+            TransformerEncoderBlock(
+                width,
+                dims.num_heads,
+                mlp_ratio=config.mlp_ratio,
+                token_mixer=token_mixer,
+                channel_mixer=channel_mixer,
+                positional=positional(shared=False),
+                dropout=config.dropout,
+                stochastic_depth=config.stochastic_depth * (index + 1) / config.depth,
+                norm_epsilon=config.norm_epsilon,
+                dtype=dtype,
+                rngs=backbone,
+            )
+            for index, (token_mixer, channel_mixer) in enumerate(config.blocks)
+        )
+        self.norm = LayerNorm(width, epsilon=config.norm_epsilon)
+        self.head = Dense(width, config.num_classes, rngs=backbone)
+        self.dropout_keys = (
+            nnx.RngStream(dropout_key, tag="dropout") if config.dropout or config.stochastic_depth else None
+        )
+        self.deterministic = False
+
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        positions: PositionsLike | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        key: PRNGKeyArray | None = None,
+    ) -> Float[Array, "batch classes"]:
+        """Compute logits.
+
+        Args:
+            inputs: normalised images `[batch, height, width, channels]`, or tokens `[batch, tokens, features]`.
+            positions: of the tokens, without the class token. For images the default is the patch grid.
+            mask: `[batch, tokens]`, False at padding.
+            key: for dropout: one key, or one for each example. By default the model draws its own.
+                After `eval()` there is no dropout.
+        """
+        if self.deterministic or self.dropout_keys is None:
+            key = None
+        elif key is None:
+            key = self.dropout_keys()
+        x, context = self._embed(inputs, positions, mask, key)
+        for index, block in enumerate(self.blocks):
+            # Only the class token's output is read from the last block.
+            alone = self.class_token is not None and index == len(self.blocks) - 1
+            x = block.apply(x, context.branch(index + 1), 1 if alone else x.shape[1])
+        if self.class_token is not None or context.mask is None:
+            pooled = x.mean(axis=1)
+        else:
+            real = context.mask[..., None]
+            pooled = jnp.where(real, x, 0).sum(axis=1) / jnp.maximum(real.sum(axis=1), 1)
+        return self.head(self.norm(pooled))
+
+    def _embed(
+        self, inputs: ArrayLike, positions: PositionsLike | None, mask: ArrayLike | None, key: PRNGKeyArray | None
+    ) -> tuple[Array, Context]:
+        inputs = jnp.asarray(inputs)
+        if not jnp.issubdtype(inputs.dtype, jnp.floating):
+            raise UsageError(f"The model takes normalised floats, got {inputs.dtype}. Pass (inputs - mean) / std.")
+        if mask is not None and jnp.shape(mask) == inputs.shape[:-1]:
+            inputs = jnp.where(jnp.asarray(mask, bool)[..., None], inputs, 0)  # padding may hold anything
+        x = at_least_float32(self.stem(inputs))
+        context = Context.of(x, self.grid_positions(inputs.shape) if positions is None else positions, mask, key)
+        if context.positions is None:
+            raise UsageError("This model takes tokens, so it needs their positions: model(features, positions).")
+        at, real = context.positions, context.mask
+        if self.class_token is not None:
+            x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (len(x), 1, x.shape[2])), x], axis=1)
+            at, real = (
+                at.with_prefix(1, real),
+                None if real is None else jnp.pad(real, ((0, 0), (1, 0)), constant_values=True),
+            )
+        x = context.branch(0).dropout(self.encoding.embed(self.embedding.tree(), x, at), self.config.dropout)
+        return x, dataclasses.replace(context, positions=at, mask=real, positional=self.positional)
+
+    def grid_positions(self, shape: tuple[int, ...]) -> Positions | None:
+        """The positions of the patches of a batch of images of this shape. None if the model takes tokens."""
+        patches = self.stem.grid(shape)
+        return None if patches is None else Positions.for_grid(*self.config.position_grid(patches))
+
+    def folded(self) -> Self:
+        """A model with the same outputs whose query and key weights hold the encoding's basis P.
+
+        It costs what RoPE-Mixed costs. Fold once before many calls with fixed weights; gradients pass through
+        the fold. Other parameters are shared with this model, not copied.
+        """
+        model, mixers = copy.copy(self), [block.token_mixer for block in self.blocks]
+        if self.positional is not None and (shared := self.positional.fold()):
+            based = [mixer.with_basis(shared[0]) if "rotate" in mixer.hooks else mixer for mixer in mixers]
+            if None not in based:
+                model.positional, mixers = shared[1], [mixer for mixer in based if mixer is not None]
+        blocks = [copy.copy(block) for block in self.blocks]
+        for block, mixer in zip(blocks, mixers, strict=True):
+            block.token_mixer = mixer
+            if (
+                mixer.positional is not None
+                and (own := mixer.positional.fold())
+                and (based := mixer.with_basis(own[0]))
+            ):
+                block.token_mixer, based.positional = based, own[1]
+        model.blocks = nnx.List(blocks)
+        return model
