@@ -1,4 +1,4 @@
-"""The error that a user can mend, and the wording shared by its messages."""
+"""The errors that a user can mend, and the wording shared by their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -8,6 +8,13 @@ class UsageError(ValueError):
     """A mistake in the caller's input. The message names the cause and the mend.
 
     Commands print it without a traceback and exit with status 2.
+    """
+
+
+class RunError(RuntimeError):
+    """A run could not go on, though its input was valid: the loss diverged, or the disk is full.
+
+    Commands print it without a traceback and exit with status 1.
     """
 
 

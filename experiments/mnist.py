@@ -1,0 +1,9 @@
+"""Train a ViT on MNIST, or on its 5,000-digit subset if the full set cannot be had. Takes `rpe-jax train`'s flags."""
+
+import sys
+
+from rpe_jax.cli import train
+from rpe_jax.cli.entry import run_command
+
+if __name__ == "__main__":
+    sys.exit(run_command("python -m experiments.mnist", train.Arguments, train.run))

@@ -1,0 +1,60 @@
+"""What every command shares: flags from a dataclass, logging, and errors without tracebacks."""
+
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tyro
+
+from rpe_jax._errors import RunError, UsageError
+
+A = TypeVar("A")
+
+
+def run_command(
+    name: str, arguments: type[A], run: Callable[[A], int], argv: Sequence[str] | None = None, **defaults: Any
+) -> int:
+    """Parse the flags, call `run`, and return the exit status: 2 for a mistake, 1 for a failed run, 128 + a signal."""
+    try:
+        with _logging_to_stderr():
+            default: Any = arguments(**defaults) if defaults else tyro.MISSING_NONPROP
+            return run(tyro.cli(arguments, prog=name, args=argv, default=default))
+    except SystemExit as done:  # tyro has printed the help, or what is wrong with the flags
+        return done.code if isinstance(done.code, int) else 2
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Stopped.", file=sys.stderr)
+        return 128 + getattr(stop, "signal_number", signal.SIGINT)
+    except BrokenPipeError:  # the reader, `head` perhaps, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up for each line, since a progress bar replaces it while it is drawn."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        with contextlib.suppress(OSError):  # a closed terminal must not end the training
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("rpe_jax"), _Stderr()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,34 @@
+"""Results on standard output: one JSON value, or a table."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON."""
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table, without a header row if all headers are empty. Cells are text, never markup."""
+    table = Table(box=box.SIMPLE_HEAD, show_header=any(headers), show_edge=False)
+    for header in headers:
+        table.add_column(_plain(header), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_plain, row))
+    console = Console()
+    if not console.is_terminal:
+        console = Console(width=200)  # in a file or a pipe, keep each row on one line
+    console.print(_plain(title), style="bold")
+    console.print(table)
+    console.print()
+
+
+def _plain(value: object) -> Text:
+    return Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value)))

@@ -1,0 +1,124 @@
+"""What a user asks of a run."""
+
+import dataclasses
+from pathlib import Path
+from typing import Literal
+
+from rpe_jax._errors import UsageError
+from rpe_jax._fields import normalise_fields, require_positive
+from rpe_jax.data import Dataset
+from rpe_jax.encodings import Encoding
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingFlags:
+    """The options that a single run and a study of many runs have in common. None takes the preset's value."""
+
+    data: str | None = None
+    """A data set; see `rpe-jax list`. By default mnist, or mnist-5k if that is neither on disk nor reachable."""
+    data_dir: str | Path | None = None
+    """A folder, possibly read-only, that holds mnist/, cifar10/ or fashion-mnist/. Default: RPE_JAX_DATA_DIR."""
+    preset: str = "default"
+    """Supplies every option that is not given; see `rpe-jax list`."""
+    validation_fraction: float = 0.1
+    """The share of the training examples that is held out for validation."""
+
+    epochs: int | None = None
+    """Passes over the training split."""
+    max_steps: int | None = None
+    """Stop after this many steps, if the epochs have more. The schedule is shortened to match."""
+    batch_size: int | None = None
+    """Examples in a step, over all devices."""
+    optimizer: Literal["muon", "adamw"] | None = None
+    """muon trains the blocks' matrices with Muon, and the rest with AdamW."""
+    learning_rate: float | None = None
+    """The peak learning rate."""
+    schedule: Literal["cosine", "constant"] | None = None
+    """What the learning rate does after the warm-up."""
+    warmup: float | None = None
+    """The share of the steps over which the learning rate rises."""
+    weight_decay: float | None = None
+    """Decoupled decay of the dense matrices. Encodings, norms and biases get none."""
+    clip_norm: float | None = None
+    """The largest global norm of the gradient; 0 switches clipping off."""
+    label_smoothing: float | None = None
+    """The share of each training label that is spread over all classes."""
+    crop_padding: int | None = None
+    """Shift training images by up to this many pixels."""
+    flip: bool | None = None
+    """Mirror training images at random."""
+    position_shift: float | None = None
+    """In training, add up to this much to all positions, along each axis."""
+    position_jitter: float | None = None
+    """In training, stretch each axis of the positions by up to this factor, or its inverse."""
+    position_rescale: float | None = None
+    """In training, scale all positions by up to this factor, or its inverse."""
+
+    patch_size: int | None = None
+    """The side of a patch, in pixels."""
+    embed_dim: int | None = None
+    """Channels in a token."""
+    depth: int | None = None
+    """Transformer blocks."""
+    num_heads: int | None = None
+    """Attention heads."""
+    mlp_ratio: float | None = None
+    """The hidden width of a block's MLP, over embed_dim."""
+    pool: Literal["class", "mean"] | None = None
+    """Classify from a class token, or from the mean of the tokens."""
+    dropout: float | None = None
+    """The dropout rate."""
+    stochastic_depth: float | None = None
+    """The rate at which an example skips a mixer of the last block; earlier blocks skip less."""
+    positions: Literal["grid", "raster"] | None = None
+    """Give a patch its (x, y), or one index, row by row."""
+    share_encoding: bool | None = None
+    """Use one set of the encoding's parameters in all layers."""
+    rotary_defaults: str | None = None
+    """Options for each rotary encoding that can use them and does not set them, such as 'learned=true,base=100'."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The precision of matrix products. Parameters, angles and P stay in float32."""
+
+    tensorboard: bool = False
+    """Also log to tensorboard/ in the run folder. Needs the tensorboard extra."""
+
+    def __post_init__(self) -> None:
+        normalise_fields(self)
+        require_positive(self, "epochs", "max_steps", "batch_size")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExperimentConfig(TrainingFlags):
+    """One run: data, encoding, architecture and seed. An option left at None takes the preset's value.
+
+    Example:
+        >>> ExperimentConfig(data="mnist-5k", encoding="rope", epochs=1).preset
+        'default'
+    """
+
+    encoding: str | None = None
+    """An encoding spec, such as cayley, 'sparse-cayley(fraction=0.2)' or learned+rope. Default: the architecture's."""
+    architecture: str | None = None
+    """The model's architecture; see `rpe-jax list`."""
+    seed: int = 0
+    """Fixes the starting weights, the order of the batches, augmentation and dropout."""
+    out: str | Path | None = None
+    """The run folder. By default a folder under runs/, named after the options."""
+    devices: int | None = None
+    """Split each batch over this many devices. By default one accelerator, or the CPU's cores."""
+    skip_test: bool = False
+    """Leave the test split unscored, as when tuning on the validation split."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.encoding, Encoding):
+            object.__setattr__(self, "encoding", str(self.encoding))
+        if isinstance(self.data, Dataset):
+            raise UsageError("data is a name. To train on a Dataset, call run_experiment(config, dataset=...).")
+        super().__post_init__()
+        require_positive(self, "devices")
+        if not 0 <= self.seed < 2**32:
+            raise UsageError(f"seed must be between 0 and 2**32 - 1, got {self.seed}.")
+
+
+# These say where and on what a run happens, not what it computes, so a run may resume with other values.
+PLACEMENT = ("data_dir", "out", "devices", "tensorboard")

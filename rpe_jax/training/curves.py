@@ -1,0 +1,29 @@
+"""The picture of a run's learning curves."""
+
+import io
+from typing import Any
+
+
+def draw_curves(rows: list[dict[str, Any]], title: str) -> bytes:
+    """A PNG of loss and accuracy against the step, from the rows of `metrics.jsonl`."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure.suptitle(title, parse_math=False, wrap=True)
+    loss, accuracy = figure.subplots(1, 2, sharex=True)
+    steps = [row["step"] for row in rows]
+    curve = [point for row in rows for point in row["loss_curve"]]
+    loss.plot(*zip(*curve, strict=True), "-" if len(curve) > 1 else "o", linewidth=1, label="train, with any smoothing")
+    accuracy.plot(steps, [row["train_accuracy"] for row in rows], "o-", markersize=3, label="train, mean of the epoch")
+    for axes, name in ((loss, "loss"), (accuracy, "accuracy")):
+        if rows[0][f"validation_{name}"] is not None:
+            axes.plot(steps, [row[f"validation_{name}"] for row in rows], "o-", markersize=3, label="validation")
+        axes.set(xlabel="step", ylabel=name, xlim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.grid(alpha=0.3)
+        axes.legend()
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return picture.getvalue()

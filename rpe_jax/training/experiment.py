@@ -1,0 +1,182 @@
+"""A whole run: configuration and data in, a folder out. Running it again resumes it."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import math
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import rpe_jax
+from rpe_jax._errors import UsageError
+from rpe_jax._files import write_atomically
+from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.training.config import ExperimentConfig
+from rpe_jax.training.curves import draw_curves
+from rpe_jax.training.devices import describe_device, make_mesh
+from rpe_jax.training.hosts import from_leader, is_leader, on_any_host
+from rpe_jax.training.loop import Loop
+from rpe_jax.training.monitor import Monitor, require_tensorboard
+from rpe_jax.training.plan import Plan, check_names, differences, make_plan, requested_options
+from rpe_jax.training.run_folder import FORMAT_VERSION, RunFolder
+from rpe_jax.training.signals import stop_requests
+from rpe_jax.training.stored import stored_plan
+from rpe_jax.training.timing import inference_milliseconds
+from rpe_jax.training.trainer import diverged
+
+logger = logging.getLogger("rpe_jax")
+
+
+def run_experiment(
+    config: ExperimentConfig, *, dataset: Dataset | None = None, progress: bool = True
+) -> dict[str, Any]:
+    """Train, or resume, the run that `config` describes, and return the content of its `result.json`.
+
+    A finished run is returned without training.
+
+    Args:
+        config: the run's options.
+        dataset: data that is already loaded, in place of `config.data`.
+        progress: whether to draw a bar on a terminal. Lines for each epoch go to the logger "rpe_jax".
+
+    Raises:
+        UsageError: an option is wrong, or the folder belongs to another configuration or another process.
+        RunError: the loss is not finite, or the disk is full.
+        KeyboardInterrupt: at SIGINT or SIGTERM, after a checkpoint.
+    """
+    check_names(config)
+    if config.tensorboard:
+        require_tensorboard()
+    mesh = make_mesh(config.devices)
+    stored = None if config.out is None else from_leader(RunFolder(config.out).config)
+    if dataset is None:
+        # A run that began on the fallback for the default data goes on with it.
+        same = stored is not None and stored.get("requested") == requested_options(config)
+        name = stored["dataset"]["name"] if stored is not None and same and config.data is None else config.data
+        dataset = load_dataset(name, data_dir=config.data_dir, validation_fraction=config.validation_fraction)
+    plan = make_plan(config, dataset)
+    folder = RunFolder(default_folder(plan) if config.out is None else config.out)
+
+    def finished() -> dict[str, Any] | None:
+        nonlocal plan
+        if (record := from_leader(folder.config)) is None:
+            return None
+        plan = _agreed_plan(record, plan, config, folder)
+        if result := from_leader(folder.result):
+            logger.info("The run in %s has already finished.", folder.path)
+        return result and result | {"run": str(folder.path)}
+
+    if result := finished():  # before the lock, so that a read-only folder answers too
+        return result
+    jax.eval_shape(lambda: jax.tree.leaves(plan.build_model()))  # refuses bad sizes before anything is written
+    leader = from_leader(lambda: _as_json(plan.to_json()))
+    if on_any_host(bool(lines := differences(leader, _as_json(plan.to_json())))):
+        raise UsageError(f"Every host needs the options and the data of process 0. {'; '.join(lines)}")
+    with contextlib.ExitStack() as held:
+        from_leader(folder.require_free)
+        from_leader(lambda: held.enter_context(folder.locked()))
+        if result := finished():
+            return result
+        record = plan.to_json() | {"requested": requested_options(config), "versions": _versions()}
+        from_leader(lambda: folder.write_config(record) if folder.config() is None else None)
+        loop = Loop(plan, dataset, folder, mesh)
+        _train(loop, bar=progress, tensorboard=config.tensorboard)
+        return _finish(loop)
+
+
+def default_folder(plan: Plan) -> Path:
+    """A folder under `runs/` that only this very configuration maps to."""
+    digest = hashlib.sha256(json.dumps(plan.to_json(), sort_keys=True).encode()).hexdigest()[:6]
+    label = re.sub(r"[^\w.+-]+", "-", f"{plan.dataset.name}-{plan.encoding}", flags=re.ASCII).strip("-.")
+    return Path("runs", f"{label[:60]}-seed{plan.seed}-{digest}")
+
+
+def _agreed_plan(record: dict[str, Any], plan: Plan, config: ExperimentConfig, folder: RunFolder) -> Plan:
+    """The stored plan, if the user is asking for the same run."""
+    old, new = record, _as_json(plan.to_json())
+    with contextlib.suppress(UsageError):  # another run's own encoding is compared as text, not imported
+        old = _as_json(stored_plan(record, folder, config.encoding).to_json())
+    # The same request is the same run, even if presets have changed since, as long as the data has not.
+    same_request = record.get("requested") == requested_options(config)
+    compared = ["dataset"] if same_request else [name for name in new if name not in ("encoding", "preset")]
+    if lines := differences({name: old.get(name) for name in compared}, {name: new[name] for name in compared}):
+        if any(line.startswith("model.encoding") for line in lines) and old.get("encoding") != new["encoding"]:
+            lines = [line for line in lines if not line.startswith("model.encoding")]
+            lines.insert(0, f"encoding is {old.get('encoding')!r} there, and {new['encoding']!r} here")
+        raise UsageError(
+            f"{folder.path} holds a run with another configuration:\n  "
+            + "\n  ".join(lines)
+            + "\nGive the same options to resume it, or choose another folder with --out."
+        )
+    return stored_plan(record, folder, config.encoding)
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
+
+
+def _versions() -> dict[str, str]:
+    return {"rpe_jax": rpe_jax.__version__, "jax": jax.__version__, "python": platform.python_version()}
+
+
+def _train(loop: Loop, *, bar: bool, tensorboard: bool) -> None:
+    plan, first = loop.plan, loop.progress.step
+    verb = f"Resuming, after step {first}," if first else "Training"
+    logger.info(
+        "%s %s on %s: %d steps, in %s", verb, plan.encoding, plan.dataset.name, plan.total_steps, loop.folder.path
+    )
+    if first == plan.total_steps:
+        return
+    loop.trainer.compiled(loop.trainer.feeding.steps)  # before signals are caught: until now there is nothing to save
+    events = loop.folder.path / "tensorboard" if tensorboard and is_leader() else None
+    with (
+        stop_requests() as stop,
+        Monitor(first, plan.total_steps, bar=bar and is_leader(), tensorboard=events) as monitor,
+    ):
+        loop.train(stop, monitor)
+
+
+def _finish(loop: Loop) -> dict[str, Any]:
+    """Score the test split, once, and write the result."""
+    plan, progress, folder, evaluator = loop.plan, loop.progress, loop.folder, loop.evaluator()
+    test = None if plan.skip_test else evaluator.score(loop.dataset.test)
+    if test is not None and not math.isfinite(test.loss):
+        raise diverged(f"The test loss is {test.loss}")
+    result = {
+        "format_version": FORMAT_VERSION,
+        "dataset": plan.dataset.name,
+        "encoding": plan.encoding,
+        "architecture": plan.architecture,
+        "preset": plan.preset,
+        "seed": plan.seed,
+        "parameters": sum(array.size for array in loop.trainer.state.params),
+        "epochs": len(progress.epochs),
+        "steps": progress.step,
+        "batch_size": plan.batch_size,
+        "resumed_from_step": loop.resumed_from_step,
+        "validation_accuracy": progress.epochs[-1]["validation_accuracy"],
+        "validation_loss": progress.epochs[-1]["validation_loss"],
+        "test_examples": test and test.examples,
+        "test_accuracy": test and test.accuracy,
+        "test_loss": test and test.loss,
+        "compile_seconds": loop.compile_seconds,
+        "train_seconds": progress.train_seconds,
+        "inference_ms_per_batch": inference_milliseconds(evaluator, loop.dataset.train, repeats=9),
+        "device": describe_device(loop.mesh),
+        "devices": loop.mesh.size,
+        "run": str(folder.path),
+    }
+
+    def write() -> dict[str, Any]:
+        folder.write_metrics(progress.epochs)
+        title = f"{plan.encoding} on {plan.dataset.name}, seed {plan.seed}"
+        write_atomically(folder.path / "curves.png", draw_curves(progress.epochs, title))
+        folder.write_result(result)
+        return result
+
+    return from_leader(write)

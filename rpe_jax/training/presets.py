@@ -1,0 +1,79 @@
+"""Named sets of options. docs/training.md lists what each reaches."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Options = dict[str, Any]
+
+
+class Preset(NamedTuple):
+    """A description, and the options for a data set, given its name and the shape of one input."""
+
+    description: str
+    options: Callable[[str, tuple[int, ...]], Options]
+
+
+_GREY: Options = {
+    "patch_size": 7,
+    "embed_dim": 64,
+    "depth": 4,
+    "num_heads": 4,
+    "mlp_ratio": 2.0,
+    "pool": "class",
+    "epochs": 8,
+    "batch_size": 128,
+    "optimizer": "muon",
+    "learning_rate": 3e-3,
+    "schedule": "cosine",
+    "warmup": 0.1,
+    "weight_decay": 0.01,
+    "clip_norm": 1.0,
+    "label_smoothing": 0.1,
+}
+_COLOUR: Options = _GREY | {"patch_size": 4, "embed_dim": 96, "num_heads": 3, "pool": "mean", "epochs": 6, "flip": True}
+_TUNED: dict[str, Options] = {
+    "mnist": _GREY,
+    "mnist-5k": _GREY | {"epochs": 20, "crop_padding": 1},
+    "fashion-mnist": _GREY | {"flip": True},
+    "cifar10": _COLOUR,
+}
+
+
+def _default(name: str, shape: tuple[int, ...]) -> Options:
+    if name in _TUNED:
+        return _TUNED[name]
+    return _GREY | {"pool": "mean"} | _patch_for(shape)
+
+
+def _reference(name: str, shape: tuple[int, ...]) -> Options:
+    colour = len(shape) == 3 and shape[-1] > 1
+    return {
+        "embed_dim": 192 if colour else 128,
+        "depth": 4,
+        "num_heads": 4,
+        "mlp_ratio": 4.0,
+        "pool": "class",
+        "share_encoding": True,
+        "rotary_defaults": "learned=true,base=10000,ladder=model,scope=model",
+        "epochs": 1 if colour else 2,
+        "batch_size": 128,
+        "optimizer": "adamw",
+        "learning_rate": 3e-4,
+        "schedule": "constant",
+        "weight_decay": 0.01,
+    } | ({"patch_size": 4 if colour else 7, "positions": "raster"} if len(shape) == 3 else {})
+
+
+def _patch_for(shape: tuple[int, ...]) -> Options:
+    """The patch size that comes nearest to 36 tokens an image."""
+    if len(shape) != 3:
+        return {}
+    height, width, _ = shape
+    sizes = [n for n in range(1, min(height, width) + 1) if height % n == 0 and width % n == 0]
+    return {"patch_size": min(sizes, key=lambda n: abs(height * width / n**2 - 36))}
+
+
+PRESETS = {
+    "default": Preset("a small ViT with Muon, tuned for each data set to train in minutes on a CPU", _default),
+    "reference": Preset("the set-up of the PyTorch study of STRING, with P before the rotation", _reference),
+}

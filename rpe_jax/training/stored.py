@@ -1,0 +1,141 @@
+"""Opening a run that was trained earlier."""
+
+import dataclasses
+import logging
+import math
+import os
+from typing import Any
+
+import jax
+from flax import nnx
+
+from rpe_jax._errors import UsageError
+from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.encodings.names import named_modules, resolve_encoding
+from rpe_jax.nn import VisionTransformer
+from rpe_jax.training.checkpoints import DamagedCheckpoint, load_checkpoint, saved_steps
+from rpe_jax.training.devices import make_mesh
+from rpe_jax.training.loop import matching
+from rpe_jax.training.plan import Plan
+from rpe_jax.training.run_folder import RunFolder
+from rpe_jax.training.trainer import leaf_names
+
+logger = logging.getLogger("rpe_jax")
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    """A run's options, and its model in evaluation mode at this step."""
+
+    folder: RunFolder
+    plan: Plan
+    model: VisionTransformer
+    step: int
+
+    def load_dataset(self, data_dir: str | os.PathLike[str] | None = None) -> Dataset:
+        """The run's data, split as in training."""
+        record = self.plan.dataset
+        dataset = load_dataset(record.name, data_dir=data_dir, validation_fraction=record.validation_fraction)
+        if dataset.fingerprint != record.fingerprint:
+            raise UsageError(
+                f"The {record.name} found here is not the data that {self.folder.path} was trained on: their "
+                "contents differ. Point --data-dir at the folder that training used."
+            )
+        return dataset
+
+
+def load_model(run_folder: str | os.PathLike[str], *, encoding: str | None = None) -> VisionTransformer:
+    """A run's model in evaluation mode. Call it on normalised images for logits.
+
+    The mean and deviation to normalise by are under "preprocessing" in the run's `config.json`. An unfinished run
+    gives its newest checkpoint, with a logged warning.
+
+    Args:
+        run_folder: the folder that training wrote.
+        encoding: for a run with your own `module:Class` encoding, its name again. Files never cause an import.
+    """
+    return open_run(run_folder, encoding=encoding).model
+
+
+def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None) -> StoredRun:
+    """As `load_model`, with the run's options beside the model."""
+    folder = RunFolder(run_folder)
+    if (record := folder.config()) is None:
+        raise UsageError(f"{folder.path} is not a run folder: it has no config.json. Name the folder that train wrote.")
+    plan = stored_plan(record, folder, encoding)
+    if encoding is not None and not named_modules(encoding):
+        asked, used = resolve_encoding(encoding, ""), resolve_encoding(plan.encoding, "")
+        if asked not in (used, plan.model.encoding):
+            raise UsageError(f"This run was trained with {plan.encoding}, not {encoding}. Leave the encoding out.")
+    steps = saved_steps(folder.checkpoints)
+    finished = (folder.path / "result.json").exists()
+    if not steps and not finished:
+        raise UsageError(f"{folder.path} has no checkpoint yet. Run its training command again.")
+    step = plan.total_steps if finished else steps[-1]
+    try:
+        checkpoint = load_checkpoint(folder.checkpoints, step)
+    except DamagedCheckpoint as error:
+        mend = "Delete result.json and run" if finished else "Run"
+        raise UsageError(
+            f"{error} {mend} the training command again: it goes on from an earlier checkpoint."
+        ) from error
+    if step < plan.total_steps:
+        logger.warning("This run is unfinished: using step %d of %d.", step, plan.total_steps)
+    model = plan.build_model()
+    params = nnx.as_pure(nnx.state(model, nnx.Param))
+    leaves, structure = jax.tree.flatten(params)
+    nnx.update(model, structure.unflatten(jax.device_put(matching(checkpoint.params, leaf_names(params), leaves))))
+    model.eval()
+    return StoredRun(folder, plan, model, step)
+
+
+def stored_plan(record: dict[str, Any], folder: RunFolder, encoding: str | None) -> Plan:
+    """The plan in a folder's `config.json`."""
+    try:
+        return Plan.from_json(record, named=[encoding])
+    except (KeyError, TypeError) as error:
+        raise UsageError(
+            f"{folder.path / 'config.json'} has an option missing or one that this rpe_jax does not know ({error}). "
+            "Restore the file, or upgrade rpe_jax."
+        ) from error
+
+
+def evaluate_run(
+    run_folder: str | os.PathLike[str],
+    *,
+    resolution: tuple[int, int] | None = None,
+    dataset: Dataset | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    encoding: str | None = None,
+    devices: int | None = None,
+) -> dict[str, Any]:
+    """Score a stored run on the whole test split. The result is what `rpe-jax evaluate --json` prints.
+
+    Args:
+        run_folder: the folder that training wrote.
+        resolution: resize the images to this (height, width) first. The grid of positions grows or shrinks with them.
+        dataset: data to score in place of the run's own. It is normalised as the run's was.
+        data_dir: where the run's own data is.
+        encoding: as for `load_model`.
+        devices: split each batch over this many devices.
+    """
+    run = open_run(run_folder, encoding=encoding)
+    plan = run.plan
+    if resolution is not None:
+        if plan.model.stem == "tokens":
+            raise UsageError("A resolution applies to images, but this run's data is tokens.")
+        plan = dataclasses.replace(plan, preprocessing=dataclasses.replace(plan.preprocessing, resolution=resolution))
+        run.model.grid_positions(
+            (1, *resolution, plan.model.in_channels)
+        )  # refuses a size that the patch does not divide
+    dataset = run.load_dataset(data_dir) if dataset is None else dataset
+    scores = plan.build_evaluator(run.model, dataset.test, make_mesh(devices)).score(dataset.test)
+    return {
+        "dataset": dataset.name,
+        "encoding": plan.encoding,
+        "steps": run.step,
+        "resolution": None if plan.model.stem == "tokens" else list(resolution or dataset.test.inputs.shape[1:3]),
+        "test_examples": scores.examples,
+        "test_accuracy": scores.accuracy,
+        "test_loss": scores.loss if math.isfinite(scores.loss) else None,
+    }
