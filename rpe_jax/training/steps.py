@@ -9,12 +9,17 @@ import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from rpe_jax.functional import Positions
 from rpe_jax.training.batches import PADDING, Augmentation, Examples, Preprocessing
 from rpe_jax.training.devices import AXIS, BatchLayout, on_cpu, sharding
+
+
+# XLA stops at 256-bit vectors unless told otherwise. A CPU without wider ones ignores the preference.
+_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
 class TrainState(NamedTuple):
@@ -145,7 +150,13 @@ def _summed(function: Callable[[Any], Any], parts: Any) -> Any:
 
 
 def _over_devices(tree: Any, mesh: Mesh) -> Any:
-    return tree if mesh.size == 1 else jax.lax.psum(tree, AXIS)
+    if mesh.size == 1:
+        return tree
+    if not on_cpu(mesh):
+        return jax.lax.psum(tree, AXIS)
+    # The CPU compiler does not merge sums, and the devices would wait for each other once for every array.
+    flat, restore = ravel_pytree(tree)
+    return restore(jax.lax.psum(flat, AXIS))
 
 
 def jit_train(program: TrainProgram) -> Any:
@@ -175,6 +186,5 @@ def compile_step(program: TrainProgram | EvalProgram, *arguments: Any) -> jax.st
 @functools.lru_cache(maxsize=64)
 def _compile(program: TrainProgram | EvalProgram, tree: Any, shapes: tuple[Any, ...]) -> jax.stages.Compiled:
     function = jit_train(program) if isinstance(program, TrainProgram) else jit_eval(program)
-    # XLA stops at 256-bit vectors unless told otherwise. A CPU without wider ones ignores the preference.
-    options = {"xla_cpu_prefer_vector_width": 512} if on_cpu(program.mesh) else None
+    options = _CPU_OPTIONS if on_cpu(program.mesh) else None
     return function.lower(*tree.unflatten(shapes)).compile(options)
