@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Literal
 
 import tyro
 
@@ -19,6 +20,8 @@ class Arguments:
     """The run folder."""
     resolution: str | None = None
     """Resize the images to HEIGHTxWIDTH first, such as 48x64."""
+    coordinates: Literal["extended", "rescaled"] = "extended"
+    """At that resolution, keep patches one unit apart, or fit them into the trained range. Tables are interpolated."""
     data_dir: str | None = None
     """The folder that holds the data set. Default: RPE_JAX_DATA_DIR."""
     encoding: str | None = None
@@ -35,6 +38,7 @@ def run(arguments: Arguments) -> int:
     result = evaluate_run(
         arguments.run,
         resolution=resolution,
+        coordinates=arguments.coordinates,
         data_dir=arguments.data_dir,
         encoding=arguments.encoding,
         devices=arguments.devices,
@@ -43,6 +47,7 @@ def run(arguments: Arguments) -> int:
         print_json(result)
         return 0
     size = " at {} x {}".format(*result["resolution"]) if result["resolution"] else ""
+    size += ", coordinates rescaled" if result["coordinates"] == "rescaled" else ""
     rows = [
         ("Test accuracy", f"{result['test_accuracy']:.2%} of {result['test_examples']:,} examples"),
         ("Test loss", "not finite" if result["test_loss"] is None else f"{result['test_loss']:.4f}"),

@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from rpe_jax.functional.positions import Positions
 from rpe_jax.functional.precision import at_least_float32
+from rpe_jax.nn.neighbourhood import Neighbourhood
 
 # Given some queries and their positions: their term for the logits, or None.
 BiasFunction = Callable[[Array, Positions], Array | None]
@@ -28,18 +29,25 @@ def attend(
     mask: Bool[Array, "batch keys"] | None = None,
     bias: BiasFunction | None = None,
     positions: Positions | None = None,
+    neighbourhood: Neighbourhood | None = None,
 ) -> Float[Array, "batch queries heads head_dim"]:
-    """softmax(q k / sqrt(head_dim) + bias) v, over the keys at which `mask` is True. `positions` are the queries'."""
-    if bias is None and mask is None and _suits_cudnn(q, k):
+    """softmax(q k / sqrt(head_dim) + bias) v, over the keys that `mask` and `neighbourhood` allow.
+
+    `positions` are the queries'. In the neighbourhood, the queries are the first tokens.
+    """
+    if bias is None and mask is None and neighbourhood is None and _suits_cudnn(q, k):
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
 
-    def rows(q: Array, positions: Positions | None) -> Array:
+    def rows(q: Array, positions: Positions | None, indices: Int[Array, " queries"]) -> Array:
         term = None if bias is None or positions is None else bias(q, positions)
-        weights = attention_weights(q.swapaxes(1, 2), k, term, mask)
+        near = None if neighbourhood is None else neighbourhood.allows(indices)
+        weights = attention_weights(q.swapaxes(1, 2), k, term, mask, near)
         return (weights.astype(v.dtype) @ v).swapaxes(1, 2)
 
-    return rows(q, positions) if q.shape[1] <= MOST_TOKENS_AT_ONCE else _in_blocks(rows, q, positions)
+    if q.shape[1] > MOST_TOKENS_AT_ONCE:
+        return _in_blocks(rows, q, positions)
+    return rows(q, positions, jnp.arange(q.shape[1]))
 
 
 def attention_weights(
@@ -47,18 +55,37 @@ def attention_weights(
     k: Float[Array, "batch heads keys head_dim"],
     bias: Float[Array, "*#batch heads queries keys"] | None,
     mask: Bool[Array, "batch keys"] | None,
+    near: Bool[Array, "#batch queries keys"] | None = None,
 ) -> Float[Array, "batch heads queries keys"]:
     """The softmax, in float32 or wider. `jax.nn.dot_product_attention` takes up to four times as long on the CPU."""
+    return masked_softmax(attention_logits(q, k, bias), mask, near)
+
+
+def attention_logits(
+    q: Float[Array, "batch heads queries head_dim"],
+    k: Float[Array, "batch heads keys head_dim"],
+    bias: Float[Array, "*#batch heads queries keys"] | None,
+) -> Float[Array, "batch heads queries keys"]:
+    """q k / sqrt(head_dim) + bias, in float32 or wider."""
     logits = at_least_float32((q * q.shape[-1] ** -0.5) @ k.mT)
+    return logits if bias is None else logits + jnp.expand_dims(bias, range(4 - bias.ndim))
+
+
+def masked_softmax(
+    logits: Float[Array, "batch heads queries keys"],
+    mask: Bool[Array, "batch keys"] | None,
+    near: Bool[Array, "#batch queries keys"] | None,
+) -> Float[Array, "batch heads queries keys"]:
+    """The softmax over the keys at which both `mask` and `near` are True."""
     lowest = jnp.finfo(logits.dtype).min  # finite, so that a row of nothing but padding is not NaN
-    if bias is not None:
-        logits += jnp.expand_dims(bias, range(4 - bias.ndim))
+    if near is not None:
+        logits = jnp.where(near[:, None], logits, lowest)
     if mask is not None:
         logits = jnp.where(mask[:, None, None, :], logits, lowest)
     return jax.nn.softmax(logits)
 
 
-def _in_blocks(rows: Callable[[Array, Positions | None], Array], q: Array, positions: Positions | None) -> Array:
+def _in_blocks(rows: Callable[..., Array], q: Array, positions: Positions | None) -> Array:
     """Apply `rows` to a block of queries at a time. The first block holds the prefix and whatever is left over."""
     prefix = 0 if positions is None else positions.prefix
     blocks = (q.shape[1] - prefix) // QUERY_BLOCK
@@ -71,11 +98,13 @@ def _in_blocks(rows: Callable[[Array, Positions | None], Array], q: Array, posit
     rest = positions and dataclasses.replace(
         positions, values=stacked(positions.values, positions.values.ndim - 2), prefix=0
     )
-    outputs = jax.lax.map(jax.checkpoint(lambda block: rows(*block), prevent_cse=False), (stacked(q, 1), rest))  # pyright: ignore
+    indices = jnp.arange(q.shape[1])
+    parts = stacked(q, 1), rest, stacked(indices, 0)
+    outputs = jax.lax.map(jax.checkpoint(lambda block: rows(*block), prevent_cse=False), parts)  # pyright: ignore
     outputs = jnp.moveaxis(outputs, 0, 1).reshape(len(q), -1, *outputs.shape[3:])
     if head == 0:
         return outputs
-    return jnp.concatenate([rows(q[:, :head], positions and positions.first(head)), outputs], axis=1)
+    return jnp.concatenate([rows(q[:, :head], positions and positions.first(head), indices[:head]), outputs], axis=1)
 
 
 def _suits_cudnn(q: Array, k: Array) -> bool:

@@ -9,6 +9,7 @@ from rpe_jax._fields import normalise_fields, require_positive
 from rpe_jax.encodings import Dims, Encoding, encoding
 from rpe_jax.nn.block import require_rates
 from rpe_jax.nn.channel_mixers import CHANNEL_MIXERS
+from rpe_jax.nn.neighbourhood import require_constraint
 from rpe_jax.nn.stems import patch_grid
 from rpe_jax.nn.token_mixers import TOKEN_MIXERS
 from rpe_jax.nn.token_mixers.softmax import head_width
@@ -25,13 +26,18 @@ class ModelConfig:
         stem: "patch" for images, or "tokens" for the caller's own tokens and positions.
         patch_size: the side of a patch.
         coords: coordinates in a position, for the "tokens" stem.
+        grid: for the "tokens" stem, the shape of the grid that whole-number positions index. Tables need it.
         embed_dim: channels in a token.
         depth: blocks.
         num_heads: attention heads. By default heads are 32 channels wide, or 64 from a width of 192.
         mlp_ratio: the channel mixer's hidden width over `embed_dim`.
         token_mixer: the name of every block's token mixer, or a name for each block.
         channel_mixer: likewise for the channel mixers.
-        pool: read the result from a "class" token, or from the "mean" of the tokens.
+        pool: read the result from a "class" token, or from the "mean" of the tokens. By default a class token,
+            unless attention is constrained.
+        attention_radius: a token reads only those within this Euclidean distance. Between patches, distance is
+            measured on the image's grid, whatever positions the encoding is given.
+        attention_neighbours: a token reads only this many nearest, itself included, and any that tie with the last.
         encoding: a spec or an `Encoding`.
         share_encoding: whether all layers use one set of the encoding's parameters.
         positions: "grid" gives a patch (x, y); "raster" gives it one index, row by row.
@@ -47,13 +53,16 @@ class ModelConfig:
     stem: Literal["patch", "tokens"] = "patch"
     patch_size: int = 16
     coords: int | None = None
+    grid: tuple[int, ...] | None = None
     embed_dim: int = 192
     depth: int = 12
     num_heads: int | None = None
     mlp_ratio: float = 4.0
     token_mixer: str | tuple[str, ...] = "softmax"
     channel_mixer: str | tuple[str, ...] = "mlp"
-    pool: Literal["class", "mean"] = "class"
+    pool: Literal["class", "mean"] | None = None
+    attention_radius: float | None = None
+    attention_neighbours: int | None = None
     encoding: str | Encoding = "cayley"
     share_encoding: bool = False
     positions: Literal["grid", "raster"] = "grid"
@@ -72,6 +81,9 @@ class ModelConfig:
             raise UsageError("coords and stem='tokens' go together: patches have the coordinates of their grid.")
         if self.stem == "tokens" and self.positions == "raster":
             raise UsageError("positions='raster' numbers patches, but this model is given its tokens' positions.")
+        if self.stem == "patch" and self.grid is not None:
+            raise UsageError("grid is for stem='tokens'. The grid of patches follows from img_size and patch_size.")
+        self._settle_pooling()
         self.dims  # noqa: B018 - checks the heads and the patch size
         needed = encoding(self.encoding).hooks - {"embed"}
         if unused := needed.difference(*(TOKEN_MIXERS[name].hooks for name, _ in self.blocks)):
@@ -79,6 +91,24 @@ class ModelConfig:
                 f"The encoding {self.encoding} acts through {' and '.join(sorted(unused))}, which none of this "
                 "model's token mixers has. Choose an encoding that acts on the input tokens."
             )
+
+    def _settle_pooling(self) -> None:
+        require_constraint(self.attention_radius, self.attention_neighbours)
+        object.__setattr__(self, "pool", self.pool or ("mean" if self.constrained else "class"))
+        if self.constrained and self.pool == "class":
+            raise UsageError(
+                "attention_radius and attention_neighbours need pool='mean': a class token would carry information "
+                "between any two tokens. Leave pool out, or set it to mean."
+            )
+        if self.constrained and (free := [name for name, _ in self.blocks if not TOKEN_MIXERS[name].constrainable]):
+            raise UsageError(
+                f"The token mixer {free[0]} cannot keep to attention_radius or attention_neighbours. Leave them out."
+            )
+
+    @property
+    def constrained(self) -> bool:
+        """Whether attention is limited to a radius or to the nearest tokens."""
+        return self.attention_radius is not None or self.attention_neighbours is not None
 
     @property
     def blocks(self) -> tuple[tuple[str, str], ...]:
@@ -104,7 +134,9 @@ class ModelConfig:
     def dims(self) -> Dims:
         """The sizes for which the encoding's parameters are made."""
         heads = self.num_heads or _default_heads(self.embed_dim)
-        grid = None if self.stem == "tokens" else self.position_grid(patch_grid(*self.image_shape, self.patch_size))
+        grid = self.grid
+        if self.stem == "patch":
+            grid = self.position_grid(patch_grid(*self.image_shape, self.patch_size))
         return Dims(heads, head_width(self.embed_dim, heads), self.coords, grid=grid)
 
     def position_grid(self, patches: tuple[int, ...]) -> tuple[int, ...]:

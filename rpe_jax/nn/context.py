@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from rpe_jax._errors import UsageError
 from rpe_jax.functional.positions import Positions, PositionsLike, as_positions
+from rpe_jax.nn.neighbourhood import Neighbourhood
 from rpe_jax.nn.positional import PositionalModule
 
 
@@ -23,12 +24,14 @@ class Context:
         keys: a dropout key for each example, or None for no dropout. With a key each, an example's masks do not
             depend on how the batch is split among devices and micro-batches.
         positional: the encoding that all layers share, if they do.
+        neighbourhood: which keys each query may read, or None for all.
     """
 
     positions: Positions | None = None
     mask: Bool[Array, "batch tokens"] | None = None
     keys: PRNGKeyArray | None = None
     positional: PositionalModule | None = None
+    neighbourhood: Neighbourhood | None = None
 
     @classmethod
     def of(

@@ -19,10 +19,12 @@ class TokenMixer(nnx.Module):
 
     Attributes:
         hooks: which of an encoding's `rotate` and `bias` take effect here.
+        constrainable: whether it keeps to the context's neighbourhood.
         positional: this layer's own encoding. If None, the context's shared one applies.
     """
 
     hooks: ClassVar[frozenset[Hook]] = frozenset()
+    constrainable: ClassVar[bool] = False
     positional: PositionalModule | None
 
     def __call__(
@@ -40,6 +42,12 @@ class TokenMixer(nnx.Module):
     ) -> Float[Array, "batch keep width"]:
         """The outputs of the first `keep` tokens. Work for the others may be skipped."""
         raise NotImplementedError
+
+    def logits(
+        self, x: Float[Array, "batch tokens width"], context: Context
+    ) -> Float[Array, "batch heads tokens tokens"] | None:
+        """For probes: the attention logits before any masking, or None if this mixer has no such matrix."""
+        return None
 
     def with_basis(self, basis: Array) -> Self | None:
         """A copy whose weights also apply the basis P, or None if P cannot fold into this mixer."""

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from typing import Any, Self
 
 import jax
@@ -12,14 +13,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.encodings import encoding
-from rpe_jax.functional.positions import Positions, PositionsLike
+from rpe_jax.functional.positions import Positions, PositionsLike, as_positions
 from rpe_jax.functional.precision import at_least_float32
 from rpe_jax.nn.block import TransformerEncoderBlock
 from rpe_jax.nn.config import ModelConfig
 from rpe_jax.nn.context import Context
 from rpe_jax.nn.layers import Dense, LayerNorm
+from rpe_jax.nn.neighbourhood import Neighbourhood
+from rpe_jax.nn.placement import Placement, rescaled_grid, rescaled_positions
 from rpe_jax.nn.positional import EncodingParams, PositionalModule
-from rpe_jax.nn.stems import PatchEmbedding, TokenEmbedding
+from rpe_jax.nn.stems import PatchEmbedding, TokenEmbedding, patch_grid
 
 
 class VisionTransformer(nnx.Module):
@@ -81,6 +84,7 @@ class VisionTransformer(nnx.Module):
             nnx.RngStream(dropout_key, tag="dropout") if config.dropout or config.stochastic_depth else None
         )
         self.deterministic = False
+        self.rescales = False
 
     def __call__(
         self,
@@ -103,7 +107,9 @@ class VisionTransformer(nnx.Module):
             key = None
         elif key is None:
             key = self.dropout_keys()
-        x, context = self._embed(inputs, positions, mask, key)
+        return self._classify(*self._embed(inputs, positions, mask, key))
+
+    def _classify(self, x: Array, context: Context) -> Array:
         for index, block in enumerate(self.blocks):
             # Only the class token's output is read from the last block.
             alone = self.class_token is not None and index == len(self.blocks) - 1
@@ -116,7 +122,11 @@ class VisionTransformer(nnx.Module):
         return self.head(self.norm(pooled))
 
     def _embed(
-        self, inputs: ArrayLike, positions: PositionsLike | None, mask: ArrayLike | None, key: PRNGKeyArray | None
+        self,
+        inputs: ArrayLike,
+        positions: PositionsLike | Placement | None,
+        mask: ArrayLike | None,
+        key: PRNGKeyArray | None,
     ) -> tuple[Array, Context]:
         inputs = jnp.asarray(inputs)
         if not jnp.issubdtype(inputs.dtype, jnp.floating):
@@ -124,18 +134,53 @@ class VisionTransformer(nnx.Module):
         if mask is not None and jnp.shape(mask) == inputs.shape[:-1]:
             inputs = jnp.where(jnp.asarray(mask, bool)[..., None], inputs, 0)  # padding may hold anything
         x = at_least_float32(self.stem(inputs))
-        context = Context.of(x, self.grid_positions(inputs.shape) if positions is None else positions, mask, key)
-        if context.positions is None:
-            raise UsageError("This model takes tokens, so it needs their positions: model(features, positions).")
-        at, real = context.positions, context.mask
+        context = Context.of(x, None, mask, key)
+        real = context.mask
+        placement = positions if isinstance(positions, Placement) else self._place(inputs.shape, positions, real)
+        first, later, near = placement
         if self.class_token is not None:
             x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (len(x), 1, x.shape[2])), x], axis=1)
-            at, real = (
-                at.with_prefix(1, real),
-                None if real is None else jnp.pad(real, ((0, 0), (1, 0)), constant_values=True),
-            )
-        x = context.branch(0).dropout(self.encoding.embed(self.embedding.tree(), x, at), self.config.dropout)
-        return x, dataclasses.replace(context, positions=at, mask=real, positional=self.positional)
+            first, later, near = first.with_prefix(1, real), later.with_prefix(1, real), near and near.with_prefix(1)
+            real = None if real is None else jnp.pad(real, ((0, 0), (1, 0)), constant_values=True)
+        x = context.branch(0).dropout(self.encoding.embed(self.embedding.tree(), x, first), self.config.dropout)
+        return x, dataclasses.replace(
+            context, positions=later, mask=real, positional=self.positional, neighbourhood=near
+        )
+
+    def _place(
+        self, shape: tuple[int, ...], positions: PositionsLike | None, mask: Array | None, *, measure: bool = False
+    ) -> Placement:
+        """Where the tokens of a batch of this shape are. With `measure`, there is always a neighbourhood."""
+        config, patches = self.config, self.stem.grid(shape)
+        if positions is not None:
+            as_positions(positions, (shape[0], shape[1] if patches is None else math.prod(patches)))
+            first = later = as_positions(positions)
+        elif patches is None:
+            raise UsageError("This model takes tokens, so it needs their positions: model(features, positions).")
+        elif self.rescales:
+            first, later = rescaled_positions(self.encoding, config.position_grid(patches), config.dims.grid or ())
+        else:
+            first = later = Positions.for_grid(*config.position_grid(patches))
+        if not (config.constrained or measure):
+            return Placement(first, later, None)
+        places = later
+        if patches is not None:  # so that neither raster indices nor augmented positions change who is near
+            trained = patch_grid(*config.image_shape, config.patch_size)
+            places = rescaled_grid(patches, trained if self.rescales else patches)
+        near = Neighbourhood.everything(places.values)
+        return Placement(first, later, near.within(config.attention_radius, config.attention_neighbours, mask))
+
+    def rescaled(self) -> Self:
+        """A model with the same weights that fits the patches of any image into the coordinates of its training grid.
+
+        By default a larger image has patches beyond them. Tables are interpolated either way. An attention radius
+        is rescaled with the coordinates.
+        """
+        if self.config.stem == "tokens":
+            raise UsageError("Rescaling applies to the grid of an image. Scale the positions of tokens yourself.")
+        model = copy.copy(self)
+        model.rescales = True
+        return model
 
     def grid_positions(self, shape: tuple[int, ...]) -> Positions | None:
         """The positions of the patches of a batch of images of this shape. None if the model takes tokens."""

@@ -5,10 +5,11 @@ from rpe_jax.training.compile_cache import use_compile_cache
 from rpe_jax.training.config import ExperimentConfig
 from rpe_jax.training.devices import use_cpu_cores
 from rpe_jax.training.epochs import eval_model, train_one_epoch
+from rpe_jax.training.evaluation import evaluate_run
 from rpe_jax.training.evaluator import Scores
 from rpe_jax.training.experiment import run_experiment
 from rpe_jax.training.hosts import join_hosts
-from rpe_jax.training.stored import evaluate_run, load_model
+from rpe_jax.training.stored import load_model
 from rpe_jax.training.timing import measure_epoch_time, measure_inference_time
 
 __all__ = [

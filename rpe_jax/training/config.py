@@ -66,6 +66,10 @@ class TrainingFlags:
     """The hidden width of a block's MLP, over embed_dim."""
     pool: Literal["class", "mean"] | None = None
     """Classify from a class token, or from the mean of the tokens."""
+    attention_radius: float | None = None
+    """Attend only to tokens within this distance, in patches or in the data's units. Implies mean pooling."""
+    attention_neighbours: int | None = None
+    """Attend only to this many nearest tokens, the token itself and any ties included. Implies mean pooling."""
     dropout: float | None = None
     """The dropout rate."""
     stochastic_depth: float | None = None

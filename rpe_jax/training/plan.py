@@ -72,6 +72,13 @@ class Plan:
         if self.augmentation.moves_positions and (used.integer_positions or not used.hooks):
             reason = "needs whole-number positions" if used.hooks else "never reads the positions"
             raise UsageError(f"Position augmentation cannot apply: {self.encoding} {reason}. Leave it out.")
+        rescales = self.augmentation.position_rescale != 1 and self.model.attention_radius is not None
+        stretches = self.augmentation.position_jitter != 1 and self.model.constrained
+        if self.model.stem == "tokens" and (rescales or stretches):
+            raise UsageError(
+                f"position_{'jitter' if stretches else 'rescale'} would change which of this data's tokens are near "
+                "enough to attend to. Leave it out, or leave attention unconstrained."
+            )
 
     @property
     def steps_per_epoch(self) -> int:
@@ -153,6 +160,8 @@ def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
     options = PRESETS[config.preset].options(dataset.name, shape) | given
     architecture = options.setdefault("architecture", "vit")
     options = ARCHITECTURES[architecture].options | options
+    if "pool" not in given and options.keys() & {"attention_radius", "attention_neighbours"}:
+        options["pool"] = "mean"
     if dataset.train.positions is None:
         inputs = {"img_size": shape[:2]}
     elif "patch_size" in given:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import os
 from typing import Any
 
@@ -14,7 +13,6 @@ from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.encodings.names import named_modules, resolve_encoding
 from rpe_jax.nn import VisionTransformer
 from rpe_jax.training.checkpoints import DamagedCheckpoint, load_checkpoint, saved_steps
-from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.loop import matching
 from rpe_jax.training.plan import Plan
 from rpe_jax.training.run_folder import RunFolder
@@ -98,44 +96,3 @@ def stored_plan(record: dict[str, Any], folder: RunFolder, encoding: str | None)
             f"{folder.path / 'config.json'} has an option missing or one that this rpe_jax does not know ({error}). "
             "Restore the file, or upgrade rpe_jax."
         ) from error
-
-
-def evaluate_run(
-    run_folder: str | os.PathLike[str],
-    *,
-    resolution: tuple[int, int] | None = None,
-    dataset: Dataset | None = None,
-    data_dir: str | os.PathLike[str] | None = None,
-    encoding: str | None = None,
-    devices: int | None = None,
-) -> dict[str, Any]:
-    """Score a stored run on the whole test split. The result is what `rpe-jax evaluate --json` prints.
-
-    Args:
-        run_folder: the folder that training wrote.
-        resolution: resize the images to this (height, width) first. The grid of positions grows or shrinks with them.
-        dataset: data to score in place of the run's own. It is normalised as the run's was.
-        data_dir: where the run's own data is.
-        encoding: as for `load_model`.
-        devices: split each batch over this many devices.
-    """
-    run = open_run(run_folder, encoding=encoding)
-    plan = run.plan
-    if resolution is not None:
-        if plan.model.stem == "tokens":
-            raise UsageError("A resolution applies to images, but this run's data is tokens.")
-        plan = dataclasses.replace(plan, preprocessing=dataclasses.replace(plan.preprocessing, resolution=resolution))
-        run.model.grid_positions(
-            (1, *resolution, plan.model.in_channels)
-        )  # refuses a size that the patch does not divide
-    dataset = run.load_dataset(data_dir) if dataset is None else dataset
-    scores = plan.build_evaluator(run.model, dataset.test, make_mesh(devices)).score(dataset.test)
-    return {
-        "dataset": dataset.name,
-        "encoding": plan.encoding,
-        "steps": run.step,
-        "resolution": None if plan.model.stem == "tokens" else list(resolution or dataset.test.inputs.shape[1:3]),
-        "test_examples": scores.examples,
-        "test_accuracy": scores.accuracy,
-        "test_loss": scores.loss if math.isfinite(scores.loss) else None,
-    }

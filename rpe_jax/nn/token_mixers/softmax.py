@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from rpe_jax._errors import UsageError
 from rpe_jax.functional.basis import apply_basis
-from rpe_jax.nn.attend import attend
+from rpe_jax.nn.attend import BiasFunction, attend, attention_logits
 from rpe_jax.nn.context import Context
 from rpe_jax.nn.layers import Dense
 from rpe_jax.nn.mixer import TokenMixer
@@ -29,6 +29,7 @@ class MultiHeadSelfAttention(TokenMixer):
     """
 
     hooks = frozenset({"rotate", "bias"})
+    constrainable = True
 
     def __init__(
         self,
@@ -53,20 +54,33 @@ class MultiHeadSelfAttention(TokenMixer):
     def mix(
         self, x: Float[Array, "batch tokens width"], context: Context, keep: int
     ) -> Float[Array, "batch keep width"]:
+        q, k, bias = self._encoded(x, context, keep)
+        positions = context.positions.first(keep) if context.positions and bias else None
+        v = self._heads(self.value(x))
+        mixed = attend(q, k, v, mask=context.mask, bias=bias, positions=positions, neighbourhood=context.neighbourhood)
+        return self.output(mixed.reshape(len(x), keep, -1))
+
+    def logits(
+        self, x: Float[Array, "batch tokens width"], context: Context
+    ) -> Float[Array, "batch heads tokens tokens"]:
+        q, k, bias = self._encoded(x, context, x.shape[1])
+        term = bias(q, context.positions) if context.positions and bias else None
+        return attention_logits(q.swapaxes(1, 2), k.swapaxes(1, 2), term)
+
+    def _encoded(self, x: Array, context: Context, keep: int) -> tuple[Array, Array, BiasFunction | None]:
+        """The first `keep` queries and all keys, rotated, and the encoding's term for their logits."""
         layer, positional = self, self.positional or context.positional
         if positional is not None and (folded := positional.fold()):
             layer, positional = self.with_basis(folded[0]), folded[1]
-        q, k, v = (self._heads(y) for y in (layer.query(x[:, :keep]), layer.key(x), layer.value(x)))
+        q, k = self._heads(layer.query(x[:, :keep])), self._heads(layer.key(x))
         if positional is None:
-            return self.output(attend(q, k, v, mask=context.mask).reshape(len(x), keep, -1))
+            return q, k, None
 
         positions = context.positions
         if positions is None:
             raise UsageError(f"This layer has the encoding {positional.encoding}, so it needs the tokens' positions.")
-        q, k = positional(q, k, positions.first(keep), positions)
         bias = (lambda q, at: positional.bias(q, at, positions)) if "bias" in positional.encoding.hooks else None
-        mixed = attend(q, k, v, mask=context.mask, bias=bias, positions=positions.first(keep))
-        return self.output(mixed.reshape(len(x), keep, -1))
+        return *positional(q, k, positions.first(keep), positions), bias
 
     def with_basis(self, basis: Array) -> Self:
         def fold(weights: nnx.Param) -> nnx.Param:

@@ -1,0 +1,63 @@
+"""Where a model's tokens are, on the grid that it was trained on or on another."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from rpe_jax._errors import UsageError
+from rpe_jax.encodings import Encoding
+from rpe_jax.encodings.composition import Chain
+from rpe_jax.encodings.learned import Learned
+from rpe_jax.encodings.offset_tables import RelativeBias
+from rpe_jax.functional.positions import Positions
+from rpe_jax.nn.neighbourhood import Neighbourhood
+
+
+class Placement(NamedTuple):
+    """The positions for the encoding's `embed`, those for its other hooks, and any limit on attention."""
+
+    at_input: Positions
+    in_attention: Positions
+    neighbourhood: Neighbourhood | None
+
+
+def rescaled_grid(grid: tuple[int, ...], trained: tuple[int, ...]) -> Positions:
+    """The cells of `grid` in the coordinates of `trained`, when both cover the same picture.
+
+    Example:
+        >>> rescaled_grid((4,), (2,)).values[:, 0].tolist()
+        [-0.25, 0.25, 0.75, 1.25]
+    """
+    cells = np.indices(grid).reshape(len(grid), -1).T
+    return Positions(jnp.asarray(((cells + 0.5) * trained / grid - 0.5)[:, ::-1], jnp.float32), grid=grid)
+
+
+def parts_of(encoding: Encoding) -> tuple[Encoding, ...]:
+    """A chain's parts, or the encoding alone."""
+    return encoding.parts if isinstance(encoding, Chain) else (encoding,)
+
+
+def rescaled_positions(
+    encoding: Encoding, grid: tuple[int, ...], trained: tuple[int, ...]
+) -> tuple[Positions, Positions]:
+    """The rescaled positions at the input and in attention.
+
+    A table that is resized to the new grid is rescaled by that, so it is given the new grid's whole-number cells.
+    """
+    chosen = []
+    for hooks in ({"embed"}, {"rotate", "bias"}):
+        parts = [part for part in parts_of(encoding) if part.hooks & hooks and grid != trained]
+        tables = [part for part in parts if part.integer_positions]
+        if rigid := [part for part in tables if not isinstance(part, Learned | RelativeBias)]:
+            raise UsageError(
+                f"{rigid[0]} needs whole-number positions and has no table to interpolate, so its coordinates "
+                "cannot be rescaled. Extend them instead."
+            )
+        if tables and (real := [part for part in parts if part not in tables]):
+            raise UsageError(
+                f"{tables[0]} needs whole-number positions and reads the same ones as {real[0]}, so they cannot be "
+                "rescaled. Extend them instead."
+            )
+        chosen.append(rescaled_grid(grid, trained) if parts and not tables else Positions.for_grid(*grid))
+    return chosen[0], chosen[1]

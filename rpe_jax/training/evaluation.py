@@ -1,0 +1,59 @@
+"""Scoring a stored run on its test split."""
+
+import dataclasses
+import math
+import os
+from typing import Any, Literal
+
+from rpe_jax._errors import UsageError, require_choice
+from rpe_jax.data import Dataset
+from rpe_jax.nn.stems import patch_grid
+from rpe_jax.training.devices import make_mesh
+from rpe_jax.training.stored import open_run
+
+
+def evaluate_run(
+    run_folder: str | os.PathLike[str],
+    *,
+    resolution: tuple[int, int] | None = None,
+    coordinates: Literal["extended", "rescaled"] = "extended",
+    dataset: Dataset | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    encoding: str | None = None,
+    devices: int | None = None,
+) -> dict[str, Any]:
+    """Score a stored run on the whole test split. The result is what `rpe-jax evaluate --json` prints.
+
+    Args:
+        run_folder: the folder that training wrote.
+        resolution: resize the images to this (height, width) first.
+        coordinates: on another grid, "extended" keeps patches one unit apart, and "rescaled" fits them into the
+            range of the training grid. Learned tables are interpolated either way.
+        dataset: data to score in place of the run's own. It is normalised as the run's was.
+        data_dir: where the run's own data is.
+        encoding: as for `load_model`.
+        devices: split each batch over this many devices.
+    """
+    require_choice("kind of coordinates", coordinates, ("extended", "rescaled"))
+    if coordinates == "rescaled" and resolution is None and dataset is None:
+        raise UsageError("Coordinates are rescaled only at another resolution. Give one too, such as 48x64.")
+    run = open_run(run_folder, encoding=encoding)
+    plan = run.plan
+    if resolution is not None:
+        if plan.model.stem == "tokens":
+            raise UsageError("A resolution applies to images, but this run's data is tokens.")
+        plan = dataclasses.replace(plan, preprocessing=dataclasses.replace(plan.preprocessing, resolution=resolution))
+        patch_grid(*resolution, plan.model.patch_size)  # refuses a size that the patch does not divide
+    dataset = run.load_dataset(data_dir) if dataset is None else dataset
+    model = run.model.rescaled() if coordinates == "rescaled" else run.model
+    scores = plan.build_evaluator(model, dataset.test, make_mesh(devices)).score(dataset.test)
+    return {
+        "dataset": dataset.name,
+        "encoding": plan.encoding,
+        "steps": run.step,
+        "resolution": None if plan.model.stem == "tokens" else list(resolution or dataset.test.inputs.shape[1:3]),
+        "coordinates": None if plan.model.stem == "tokens" else coordinates,
+        "test_examples": scores.examples,
+        "test_accuracy": scores.accuracy,
+        "test_loss": scores.loss if math.isfinite(scores.loss) else None,
+    }
