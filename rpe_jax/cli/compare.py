@@ -1,0 +1,60 @@
+"""`rpe-jax compare`."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import tyro
+
+from rpe_jax.study import StudyConfig, Variant
+from rpe_jax.study.runner import run_study
+
+Switch = tyro.conf.DisallowNone[bool | None]
+
+
+# Options with a default are declared again with None, so that a flag which repeats the default still beats the file.
+# pyright: reportIncompatibleVariableOverride=false
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments(StudyConfig):
+    """Train variants over seeds, and test their differences from the first. The same command resumes the study.
+
+    A training option left at None takes the preset's value.
+    """
+
+    file: tyro.conf.Positional[Path | None] = None
+    """A TOML file with the study's options. Flags replace its values."""
+    variants: tyro.conf.Suppress[Sequence[Variant]] = ()
+    preset: str | None = None
+    """Supplies every option that is not given; see `rpe-jax list`. Default: default."""
+    validation_fraction: float | None = None
+    """The share of the training examples that is held out for validation. Default: 0.1."""
+    tensorboard: Switch = None
+    """Also log to tensorboard/ in each run folder. Needs the tensorboard extra."""
+    seeds: int | None = None
+    """Train each variant with the seeds 0 to N - 1. Default: 3."""
+    probes: Switch = None
+    """Also probe every run, and compare the scores."""
+    timing: Switch = None
+    """At the end, time the steps of all variants interleaved. Default: on."""
+    executor: Literal["local", "slurm", "submitit-local"] | None = None
+    """slurm submits a job array, and submitit-local tries the same jobs on this machine. Default: local."""
+    dry_run: bool = False
+    """List the runs and estimate their time, without training."""
+    json: bool = False
+    """Print the results as JSON instead of a table."""
+
+    def __post_init__(self) -> None:
+        """The options are checked once the file's are joined with them."""
+
+
+def study_config(arguments: Arguments) -> StudyConfig:
+    """The file's options, and over them the flags that were given."""
+    names = [field.name for field in dataclasses.fields(StudyConfig)]
+    given = {name: getattr(arguments, name) for name in names if getattr(arguments, name) != getattr(Arguments, name)}
+    return StudyConfig(**given) if arguments.file is None else StudyConfig.from_toml(arguments.file, **given)
+
+
+def run(arguments: Arguments) -> int:
+    run_study(study_config(arguments), None, True)
+    return 0

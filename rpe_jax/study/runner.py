@@ -1,0 +1,160 @@
+"""Running a study: check, sweep, train, probe and time, each only where the folder lacks it."""
+
+import contextlib
+import logging
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rpe_jax._errors import UsageError
+from rpe_jax._files import write_atomically
+from rpe_jax.data import Dataset
+from rpe_jax.study.config import StudyConfig
+from rpe_jax.study.folder import Entry, failure_file, read_optional
+from rpe_jax.study.identity import with_learning_rate
+from rpe_jax.study.jobs import AnyJob, Check, DataSource, Job, Outcome, Timing
+from rpe_jax.study.plan import StudyPlan
+from rpe_jax.study.pool import Pool
+from rpe_jax.study.slots import CPU_SLOT, local_slots
+from rpe_jax.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from rpe_jax.study.cluster import Cluster
+
+logger = logging.getLogger("rpe_jax")
+_TIMING_ROUNDS = 12
+
+
+def run_study(config: StudyConfig, dataset: Dataset | None, progress: bool) -> StudyPlan:
+    """Bring the study's folder up to date. A run that fails is recorded there, and the others go on."""
+    plan = StudyPlan(config, dataset)
+    source = data_source(plan)
+    cluster = None
+    if config.executor != "local":
+        from rpe_jax.study.cluster import Cluster
+
+        cluster = Cluster(config, plan.folder.path, source)
+    with local_pool(plan, source) as pool:
+        check_models(plan, pool)
+        with plan.folder.locked():
+            if plan.folder.manifest() != plan.stored:
+                raise UsageError(f"Another process has just changed {plan.folder.path}. Run the same command again.")
+            plan.folder.write_manifest(plan.manifest)
+            if cluster is not None:
+                pool.shrink(0)
+            executor = cluster or pool
+            with _shared(plan.dataset, source, keep_if_stopped=cluster is not None):
+                _perform(plan.trials(), executor, "learning-rate sweep", progress)
+                ready = [entry for entry in plan.wanted if _choose_rate(plan, entry)]
+                plan.folder.write_manifest(plan.manifest)
+                _perform(plan.runs(ready), executor, "runs", progress)
+                pool.shrink(1)
+                _perform(_timing(plan), executor, "interleaved timing", progress)
+    return plan
+
+
+def data_source(plan: StudyPlan) -> DataSource:
+    file = plan.folder.path.absolute() / ".dataset" if plan.given_dataset else None
+    return DataSource(plan.dataset.fingerprint, plan.data, plan.config.data_dir, plan.config.validation_fraction, file)
+
+
+def local_pool(plan: StudyPlan, source: DataSource) -> Pool:
+    """This machine's workers. A cluster's login node gets one, for the checks."""
+    if plan.config.executor != "local":
+        return Pool([CPU_SLOT], source)
+    size = sum(split.inputs.nbytes for split in (plan.dataset.train, plan.dataset.validation, plan.dataset.test))
+    return Pool(local_slots(plan.config.workers, size), source)
+
+
+def check_models(plan: StudyPlan, pool: Pool) -> None:
+    """Refuse the study unless each new variant's model can be built. Workers do it, since it starts JAX."""
+    errors: dict[str, str] = {}
+
+    def note(job: AnyJob, outcome: Outcome) -> None:
+        if outcome.error is not None:
+            errors[job.group] = f"The variant {job.name}: {outcome.traceback or outcome.error}"
+
+    pool.run([Check(plan.labels[entry.folder], entry.folder, entry.plan) for entry in plan.new], note)
+    if errors:
+        raise UsageError("\n".join(errors[entry.folder] for entry in plan.new if entry.folder in errors))
+
+
+@contextlib.contextmanager
+def _shared(dataset: Dataset, source: DataSource, *, keep_if_stopped: bool) -> Iterator[None]:
+    """Put a caller's own data where the workers find it. A cluster's jobs outlive this process, and need it."""
+    if source.file is None:
+        yield
+        return
+    write_atomically(source.file, pickle.dumps(dataset))
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        if finished or not keep_if_stopped:
+            source.file.unlink(missing_ok=True)
+
+
+def _perform(jobs: Sequence[AnyJob], executor: "Pool | Cluster", title: str, progress: bool) -> None:
+    if not jobs:
+        return
+    logger.info("Starting the %s (%d to do).", title, len(jobs))
+    console = Console(stderr=True)
+    bar = Progress(
+        *(TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+        console=console,
+        transient=True,
+        refresh_per_second=1,
+        redirect_stdout=False,
+        disable=not (progress and console.is_terminal),
+    )
+    task = bar.add_task(title, total=len(jobs))
+
+    def finished(job: AnyJob, outcome: Outcome) -> None:
+        bar.advance(task)
+        count = f"[{bar.tasks[0].completed:.0f} of {len(jobs)}]"
+        if outcome.error is not None:
+            logger.warning("%s %s failed: %s", count, job.name, outcome.error)
+        elif isinstance(job, Job):
+            accuracy = (outcome.value or {}).get("test_accuracy")
+            logger.info("%s %s: %s", count, job.name, "done" if accuracy is None else f"test accuracy {accuracy:.2%}")
+
+    with contextlib.nullcontext() if bar.disable else bar:
+        executor.run(jobs, finished)
+
+
+def _choose_rate(plan: StudyPlan, entry: Entry) -> bool:
+    """Settle a variant's learning rate, and say whether it can train. A choice is never revised."""
+    if not plan.config.learning_rates or entry.learning_rate is not None:
+        return True
+    scores = {}
+    for rate in plan.config.learning_rates:
+        trial = plan.folder.trial(entry, rate)
+        if (result := RunFolder(trial).result()) is not None:
+            scores[rate] = (result["validation_accuracy"], -result["validation_loss"])
+        elif not (read_optional(failure_file(trial)) or {}).get("diverged"):
+            return False  # a crash says nothing about the rate, and would leave this variant a smaller budget
+    if scores:
+        entry.learning_rate = max(scores, key=scores.__getitem__)
+        logger.info("%s: chose the learning rate %g.", plan.labels[entry.folder], entry.learning_rate)
+    return bool(scores)
+
+
+def _timing(plan: StudyPlan) -> list[Timing]:
+    """A timing of all variants that have a result, unless the stored one covers them."""
+    entries = [
+        entry
+        for entry in plan.manifest.variants
+        if any((plan.folder.run(entry, seed) / "result.json").exists() for seed in range(entry.seeds))
+    ]
+    timed = (read_optional(plan.folder.timing) or {}).get("variants", {})
+    if not plan.config.timing or all(entry.folder in timed for entry in entries):
+        return []
+    if unnamed := [entry.encoding for entry in entries if not plan.can_import(entry)]:
+        logger.warning("For an interleaved timing, name %s again: a study's files never cause an import.", unnamed[0])
+        return []
+    plans = {entry.folder: with_learning_rate(entry.plan, entry.learning_rate) for entry in entries}
+    return [Timing(plans, plan.config.gpus or 1, _TIMING_ROUNDS, plan.folder.timing.absolute())]
