@@ -1,0 +1,86 @@
+"""`rpe-jax probe`."""
+
+import dataclasses
+from typing import Any
+
+import tyro
+
+from rpe_jax.cli.evaluate import parse_resolution
+from rpe_jax.cli.output import print_json, print_table
+from rpe_jax.cli.runtime import prepare_jax
+from rpe_jax.diagnostics import ProbeOptions
+from rpe_jax.training import probe_run
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments(ProbeOptions):
+    """Show what a stored run does with position. A sweep's flag with no values leaves that sweep out."""
+
+    run: tyro.conf.Positional[str]
+    """The run folder."""
+    resolutions: tuple[str, ...] | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    """Sizes to resize the images to, each HEIGHTxWIDTH. Default: one smaller, one larger, one wide and one tall."""
+    pictures: bool = True
+    """Draw the pictures."""
+    out: str | None = None
+    """The folder for probes.json and the pictures. Default: probes/ in the run folder."""
+    data_dir: str | None = None
+    """The folder that holds the data set. Default: RPE_JAX_DATA_DIR."""
+    encoding: str | None = None
+    """For a run with your own module:Class encoding, its name again: a run's files never cause an import."""
+    devices: int | None = None
+    """Split each batch over this many devices."""
+    json: bool = False
+    """Print probes.json instead of tables."""
+
+
+def run(arguments: Arguments) -> int:
+    options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ProbeOptions)}
+    if arguments.resolutions is not None:
+        options["resolutions"] = tuple(map(parse_resolution, arguments.resolutions))
+    prepare_jax()
+    result = probe_run(
+        arguments.run,
+        data_dir=arguments.data_dir,
+        encoding=arguments.encoding,
+        pictures=arguments.pictures,
+        options=ProbeOptions(**options),
+        out=arguments.out,
+        devices=arguments.devices,
+    )
+    if arguments.json:
+        print_json(result)
+    else:
+        _print_tables(result)
+    return 0
+
+
+def _print_tables(result: dict[str, Any]) -> None:
+    def row(name: str, value: float, baseline: float) -> tuple[str, str, str]:
+        return name, f"{value:.2%}", "" if name.startswith("unchanged") else f"{100 * (value - baseline):+.2f}"
+
+    scores, headers = result["scores"], ("Probe", "Accuracy", "Change, points")
+    headline = [name for name in ("unchanged", "shuffled", "translated") if name in scores]
+    swept = [name for name in scores if name not in headline and not name.startswith("attention distance")]
+    print_table(
+        f"{'Partial: ' if result['partial'] else ''}{result['encoding']} on {result['dataset']}, after "
+        f"{result['steps']:,} steps, on {result['examples']:,} of {result['split_examples']:,} test examples",
+        headers,
+        [row(name, scores[name], result["accuracy"]) for name in headline],
+    )
+    print_table(
+        f"Sweeps, on {result['sweep_examples']:,} of them",
+        headers,
+        [row(name, scores[name], result["sweep_accuracy"]) for name in swept],
+    )
+    if distances := result["attention_distance"]:
+        print_table(
+            f"Mean attention distance (uniform attention would have {result['uniform_attention_distance']:.3g})",
+            ("Layer", *(f"Head {head + 1}" for head in range(len(distances[0])))),
+            [(layer + 1, *(f"{value:#.3g}" for value in heads)) for layer, heads in enumerate(distances)],
+        )
+    if result["skipped"]:
+        print_table("Skipped", ("", ""), result["skipped"].items())
+    if result["notes"]:
+        print_table("Notes", ("",), [(note,) for note in result["notes"]])
+    print_table("Files", ("", ""), [(result["folder"], "\n".join(["probes.json", *result["pictures"]]))])

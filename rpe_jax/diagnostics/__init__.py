@@ -1,0 +1,29 @@
+"""Probes of what a classifier does with position. `rpe_jax.training.probe_run` applies them to a stored run."""
+
+from rpe_jax.diagnostics.accuracies import (
+    accuracy,
+    constrained_accuracy,
+    resized_accuracy,
+    shifted_accuracy,
+    shuffled_accuracy,
+    translated_accuracy,
+)
+from rpe_jax.diagnostics.attention import attention_distance
+from rpe_jax.diagnostics.changes import NotApplicable
+from rpe_jax.diagnostics.rotations import basis_distance, rotary_frequencies
+from rpe_jax.diagnostics.suite import ProbeOptions, probe_model
+
+__all__ = [
+    "NotApplicable",
+    "ProbeOptions",
+    "accuracy",
+    "attention_distance",
+    "basis_distance",
+    "constrained_accuracy",
+    "probe_model",
+    "resized_accuracy",
+    "rotary_frequencies",
+    "shifted_accuracy",
+    "shuffled_accuracy",
+    "translated_accuracy",
+]

@@ -1,0 +1,152 @@
+"""Where a model's attention goes: how far, and to which offsets."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from rpe_jax.data import Split
+from rpe_jax.diagnostics import programs
+from rpe_jax.diagnostics.changes import UNCHANGED, NotApplicable
+from rpe_jax.diagnostics.subject import Model, Moment, OwnSubject, own, subject_of
+from rpe_jax.functional import Positions
+from rpe_jax.nn.attend import MOST_TOKENS_AT_ONCE, masked_softmax
+from rpe_jax.nn.mixer import TokenMixer
+
+
+class Observed(NamedTuple):
+    """One batch's attention, among the tokens other than the class token.
+
+    Attributes:
+        distance: each head's mean attention distance.
+        uniform: what that would be if every token attended equally to all.
+        query: the token nearest to the centroid.
+        row: that token's weights; in the last layer of a class-token model, the class token's.
+        logits: None if there are too many tokens to keep them.
+    """
+
+    distance: Float[np.ndarray, "batch layers heads"]
+    uniform: Float[np.ndarray, " batch"]
+    query: np.ndarray
+    row: Float[np.ndarray, "batch layers heads tokens"]
+    logits: Float[np.ndarray, "batch layers heads tokens tokens"] | None
+
+
+def attention_distance(
+    model: Model, split: Split, *, mean: Moment = 0.0, std: Moment = 1.0
+) -> Float[np.ndarray, "layers heads"]:
+    """The mean distance from a token to those that it attends to, in patches or in the data's units.
+
+    The weight on a class token is left out and the rest scaled to 1. In such a model's last layer only the class
+    token's query is used, so that layer has its attention, measured from the centroid. Arguments are as for
+    `accuracy`, but the model must be a `VisionTransformer`.
+    """
+    return mean_distances(own(subject_of(model, split, mean, std)), split)[0]
+
+
+def mean_distances(subject: OwnSubject, split: Split) -> tuple[Float[np.ndarray, "layers heads"], float]:
+    """The mean attention distances, and that of uniform attention."""
+    total, uniform = 0.0, 0.0
+    for batch, seen in observe(subject, split):
+        total += np.asarray(seen.distance, np.float64)[: len(batch)].sum(axis=0)
+        uniform += float(np.asarray(seen.uniform, np.float64)[: len(batch)].sum())
+    return np.asarray(total) / len(split), uniform / len(split)
+
+
+def observe(subject: OwnSubject, split: Split) -> Iterator[tuple[Split, Observed]]:
+    """Each batch with its attention, which may have spare rows at the end."""
+    if any(type(block.token_mixer).logits is TokenMixer.logits for block in subject.model.blocks):
+        raise NotApplicable("This model has a token mixer without attention weights.")
+    tokens = subject.tokens()
+    size = min(programs.examples_at_once(tokens, subject.mesh), max(1, 2**19 // tokens**2))
+    program = _program(subject.blueprint)
+    for start in range(0, len(split), size):
+        padded = split.take(np.minimum(start + np.arange(size), len(split) - 1))
+        arguments = programs.Batch(padded.inputs, subject.place(padded, UNCHANGED), padded.mask)
+        yield split.take(slice(start, start + size)), program(subject.weights, subject.moments, arguments)
+
+
+@functools.lru_cache(maxsize=32)
+def _program(blueprint: programs.Blueprint) -> Any:
+    return jax.jit(lambda weights, moments, batch: _observe(blueprint.build(weights), moments, batch))
+
+
+def _observe(model: Any, moments: Array, batch: programs.Batch) -> Observed:
+    x, context = model._embed(programs.prepare(batch.inputs, moments, None), batch.placement, batch.mask, None)
+    near = batch.placement.neighbourhood
+    assert near is not None
+    prefix, rows = context.neighbourhood.prefix, jnp.arange(near.places.shape[1])
+    real = jnp.ones((len(x), len(rows)), bool) if batch.mask is None else jnp.asarray(batch.mask)
+    share = real / real.sum(axis=1, keepdims=True)
+    distances = jnp.where(real[:, :, None] & real[:, None, :], near.distances(rows), 0)
+    centroid = Positions(near.places).with_prefix(1, real).values[:, :1]
+    from_centre = jnp.where(real, jnp.linalg.norm(near.places - centroid, axis=-1), 0)
+    query = jnp.where(real, from_centre, jnp.inf).argmin(axis=1)
+
+    layers = []
+    for index, block in enumerate(model.blocks):
+        logits = block.token_mixer.logits(block.token_norm(x), context)[..., prefix:]
+        if prefix and index == len(model.blocks) - 1:
+            row = masked_softmax(logits[:, :, :1], real, None)[:, :, 0]
+            distance = (row * from_centre[:, None]).sum(axis=-1)
+        else:
+            weights = masked_softmax(logits[:, :, prefix:], real, near.allows(rows))
+            distance = (weights * (distances * share[:, :, None])[:, None]).sum(axis=(2, 3))
+            row = weights[jnp.arange(len(x)), :, query]
+        layers.append((distance, row, logits[:, :, prefix:] if len(rows) <= MOST_TOKENS_AT_ONCE else None))
+        x = block.apply(x, context, x.shape[1])
+    distance, row, logits = jax.tree.map(lambda *each: jnp.stack(each, axis=1), *layers)
+    uniform = (distances * share[:, :, None] * share[:, None, :]).sum(axis=(1, 2))
+    return Observed(distance, uniform, query, row, logits)  # pyright: ignore[reportArgumentType]
+
+
+class OffsetProfile(NamedTuple):
+    """Mean logits in bins of key minus query: `[layers, heads, y, x]` for two coordinates, else `[layers, heads, n]`.
+
+    `centres` are the bins' along one axis. With three or more coordinates the bins are of distance. Empty ones are NaN.
+    """
+
+    logits: np.ndarray
+    centres: np.ndarray
+
+
+def offset_profile(subject: OwnSubject, split: Split) -> OffsetProfile:
+    """Logits against offset, less each query's mean, which the softmax ignores. Pass a sample, not a whole split."""
+    if subject.tokens() > MOST_TOKENS_AT_ONCE:
+        raise NotApplicable(f"Logits are drawn only for up to {MOST_TOKENS_AT_ONCE:,} tokens.")
+    near = subject.place(split, UNCHANGED).neighbourhood
+    assert near is not None
+    places = np.asarray(near.places, np.float64)
+    places = places if split.mask is None else np.where(split.mask[..., None], places, np.nan)
+    coords, spans = places.shape[-1], np.nanmax(places, axis=1) - np.nanmin(places, axis=1)
+    widest = float((np.linalg.norm(spans, axis=-1) if coords > 2 else spans).max()) or 1.0
+    on_grid = coords <= 2 and widest <= 32 and not np.nansum(places % 1)
+    reach = int(widest) if on_grid else 8 if coords == 2 else 20
+    step, side = widest / reach, 2 * reach + 1
+    sums, counts, start = 0.0, 0.0, 0
+    for batch, seen in observe(subject, split):
+        at = places if subject.images else places[start : start + len(batch)]
+        offsets, start = (at[:, None] - at[:, :, None]) / step, start + len(batch)
+        offsets = np.linalg.norm(offsets, axis=-1, keepdims=True) if coords > 2 else offsets
+        bins = (np.nan_to_num(offsets).round() + reach).astype(int) @ side ** np.arange(offsets.shape[-1])
+        logits = np.asarray(seen.logits, np.float64)[: len(batch)]
+        # A causal bias hides the future under a huge negative number.
+        valid = np.isfinite(offsets[:, None, None, ..., 0]) & (logits > -1e4)
+        logits = np.where(valid, logits, 0)
+        logits = valid * (logits - logits.sum(axis=-1, keepdims=True) / valid.sum(axis=-1, keepdims=True).clip(1))
+        sums, counts = sums + _binned(logits, bins, side, coords), counts + _binned(valid, bins, side, coords)
+    means = np.where(np.greater(counts, 0), sums / np.maximum(counts, 1), np.nan)
+    centres = step * np.arange(-reach, reach + 1)
+    return OffsetProfile(means[..., reach:], centres[reach:]) if coords > 2 else OffsetProfile(means, centres)
+
+
+def _binned(values: np.ndarray, bins: np.ndarray, side: int, coords: int) -> np.ndarray:
+    values = values.sum(axis=0, keepdims=True) if len(bins) == 1 else values
+    shape = (side, side) if coords == 2 else (side,)
+    heads = np.moveaxis(values, 0, 2).reshape(-1, bins.size)
+    totals = [np.bincount(bins.ravel(), head, np.prod(shape)) for head in heads]
+    return np.reshape(totals, (*values.shape[1:3], *shape))

@@ -1,0 +1,147 @@
+"""The probes' pictures, as Matplotlib figures."""
+
+import io
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rpe_jax.data import Split
+from rpe_jax.diagnostics.attention import observe, offset_profile
+from rpe_jax.diagnostics.changes import subset
+from rpe_jax.diagnostics.subject import OwnSubject
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def as_png(figure: "Figure") -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=100)
+    return picture.getvalue()
+
+
+def _panels(rows: int, columns: int, title: str, size: tuple[float, float], **options: Any) -> tuple["Figure", Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(max(6.5, size[0] * columns + 1.5), size[1] * rows + 1.1), layout="constrained")
+    figure.suptitle(title, fontsize=11)
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def _name_panels(panels: Any, last: str) -> None:
+    for head, axes in enumerate(panels[0]):
+        axes.set_title(f"head {head + 1}", fontsize=10)
+    for layer, axes in enumerate(panels[:, 0]):
+        axes.set_ylabel(f"layer {layer + 1}{last if layer == len(panels) - 1 else ''}")
+
+
+def attention_maps(subject: OwnSubject, split: Split) -> "Figure":
+    """One query's weights in every head, over the first example."""
+    example, seen = next(observe(subject, split.take([0])))
+    rows, query, has_class = np.asarray(seen.row[0]), int(seen.query[0]), subject.config.pool == "class"
+    title = "Attention of the marked token in the first example\n"
+    title += "(the stronger the red, the more weight; each head has its own scale)"
+    figure, panels = _panels(*rows.shape[:2], title, (1.8, 1.7))
+    for (layer, head), axes in np.ndenumerate(panels):
+        marked = None if has_class and layer == len(rows) - 1 else query
+        if subject.images:
+            _over_image(axes, example.inputs[0], rows[layer, head].reshape(subject.patches()), marked)
+        else:
+            _over_tokens(axes, example, rows[layer, head], marked)
+    _name_panels(panels, "\n(class token's)" if has_class else "")
+    return figure
+
+
+def _over_image(axes: Any, image: np.ndarray, weights: np.ndarray, query: int | None) -> None:
+    box = (-0.5, weights.shape[1] - 0.5, weights.shape[0] - 0.5, -0.5)
+    axes.imshow(image.mean(axis=-1), cmap="gray", extent=box)
+    red = np.zeros((*weights.shape, 4))
+    red[..., 0], red[..., 3] = 1, 0.8 * weights / weights.max()
+    axes.imshow(red, extent=box, interpolation="nearest")
+    if query is not None:
+        axes.plot(query % weights.shape[1], query // weights.shape[1], "+", color="cyan", markersize=10)
+    axes.set(xticks=[], yticks=[])
+
+
+def _over_tokens(axes: Any, example: Split, weights: np.ndarray, query: int | None) -> None:
+    """Tokens at their first two coordinates, or, with one, the weight against it."""
+    assert example.positions is not None
+    places, real = example.positions[0], slice(None) if example.mask is None else example.mask[0]
+    x, y = places[:, 0], places[:, 1] if places.shape[1] > 1 else weights / weights.max()
+    axes.scatter(x[real], y[real], c=weights[real], cmap="Reds", vmin=0, edgecolors="grey", linewidths=0.5)
+    if query is not None:
+        axes.plot(x[query], y[query], "+", color="tab:blue", markersize=12)
+    axes.tick_params(labelsize=7)
+
+
+def logit_offsets(subject: OwnSubject, split: Split) -> "Figure":
+    """The mean logit at each offset, in every head."""
+    sample = subset(split, 256)
+    logits, centres = offset_profile(subject, sample)
+    unused = "\n(not used)" if subject.config.pool == "class" else ""
+    title = f"Logit against offset, key minus query\n(mean of {len(sample)} examples, less each query's own mean)"
+    if logits.ndim == 3:
+        figure, panels = _panels(1, len(logits), title, (2.6, 2.4), sharey=True)
+        for layer, axes in enumerate(panels[0]):
+            axes.plot(centres, logits[layer].T, ".-", label=[f"head {n + 1}" for n in range(logits.shape[1])])
+            name = f"layer {layer + 1}{unused if layer == len(logits) - 1 else ''}"
+            axes.set(title=name, xlabel="offset" if centres[0] < 0 else "distance")
+        panels[0, 0].set_ylabel("logit")
+        figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
+        return figure
+    figure, panels = _panels(*logits.shape[:2], title, (1.8, 1.7), sharex=True, sharey=True)
+    edge = centres[-1] + (centres[1] - centres[0]) / 2
+    for layer, row in enumerate(panels):
+        most = np.nanmax(np.abs(logits[layer])) or 1
+        for axes, head in zip(row, logits[layer], strict=True):
+            axes.imshow(head, cmap="RdBu_r", vmin=-most, vmax=most, extent=(-edge, edge, edge, -edge))
+            axes.set_facecolor("0.75")
+        figure.colorbar(row[0].images[0], ax=list(row), label="logit", aspect=10)
+    _name_panels(panels, unused)
+    figure.supxlabel("x offset across, y offset down", fontsize=10)
+    return figure
+
+
+def frequency_points(frequencies: np.ndarray, start: np.ndarray | None) -> "Figure":
+    """Each channel pair's frequency, joined to where it started."""
+    layers, heads, pairs, coords = frequencies.shape
+
+    def points(values: np.ndarray) -> np.ndarray:
+        return values if coords == 2 else np.stack([np.arange(pairs), np.linalg.norm(values, axis=-1)], axis=-1)
+
+    title = "Rotary frequencies, in radians a unit" + (
+        "" if start is None else "\n(lines lead from the starting values)"
+    )
+    figure, panels = _panels(1, layers, title, (2.7, 2.7), sharex=True, sharey=True)
+    for layer, axes in enumerate(panels[0]):
+        for head in range(heads):
+            now = points(frequencies[layer, head])
+            if start is not None:
+                axes.plot(*np.stack([points(start[layer, head]), now]).transpose(2, 0, 1), color="0.7", linewidth=0.8)
+            axes.scatter(*now.T, s=14, zorder=3, label=f"head {head + 1}" if heads > 1 else "all heads")
+        axes.set(title=f"layer {layer + 1}" if layers > 1 else "", xlabel="along x" if coords == 2 else "channel pair")
+        axes.grid(alpha=0.3)
+        if coords == 2:
+            most = 1.1 * max(np.abs(frequencies).max(), 0 if start is None else np.abs(start).max()) or 1
+            axes.set(xlim=(-most, most), ylim=(-most, most), aspect="equal")
+        else:
+            axes.locator_params(axis="x", integer=True)
+    panels[0, 0].set_ylabel("along y" if coords == 2 else "magnitude")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def by_layer_and_head(values: np.ndarray, title: str, label: str, reference: tuple[float, str]) -> "Figure":
+    """A dot for each head above each layer, and a line to compare them with."""
+    layers, heads = values.shape
+    figure, panels = _panels(1, 1, title, (5, 2.6))
+    axes, ticks = panels[0, 0], np.arange(1, layers + 1)
+    for head in range(heads):
+        name = f"head {head + 1}" if heads > 1 else "all heads"
+        axes.scatter(ticks + 0.3 * (head - (heads - 1) / 2) / heads, values[:, head], label=name, clip_on=False)
+    axes.axhline(reference[0], color="grey", linestyle="--", label=reference[1])
+    top = 1.1 * max(values.max(), reference[0]) or 1
+    axes.set(xlabel="layer", ylabel=label, xticks=ticks, xlim=(0.5, layers + 0.5), ylim=(0, top))
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center")
+    return figure

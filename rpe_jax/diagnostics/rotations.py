@@ -1,0 +1,45 @@
+"""What a model's rotary encoding has learned: its frequencies, and its basis P."""
+
+import numpy as np
+from jaxtyping import Float
+
+from rpe_jax.diagnostics.changes import NotApplicable
+from rpe_jax.encodings.composition import Chain
+from rpe_jax.encodings.rotary import Rotary
+from rpe_jax.nn import PositionalModule, VisionTransformer
+
+
+def rotary_frequencies(model: VisionTransformer) -> Float[np.ndarray, "layers heads pairs coords"]:
+    """Omega, in radians a unit of position. An encoding that layers or heads share has one entry for them all."""
+    layers = []
+    for module in _modules(model):
+        chained = isinstance(module.encoding, Chain)
+        parts = (
+            zip(module.encoding.parts, module.params, strict=True) if chained else [(module.encoding, module.params)]
+        )  # pyright: ignore
+        if turns := [np.asarray(part.frequencies(params)) for part, params in parts if isinstance(part, Rotary)]:
+            pairs = max(turn.shape[1] for turn in turns)  # chained rotations turn the same pairs, so their angles add
+            layers.append(sum(np.pad(turn, ((0, 0), (0, pairs - turn.shape[1]), (0, 0))) for turn in turns))
+    if not layers:
+        raise NotApplicable(f"{model.encoding} does not turn pairs of query and key channels at fixed frequencies.")
+    return np.stack(layers)
+
+
+def basis_distance(model: VisionTransformer) -> Float[np.ndarray, "layers heads"]:
+    """||P - I|| / sqrt(d) in the Frobenius norm: 0 at the identity, and about 1.41 for a random rotation.
+
+    A P that layers or heads share has one entry for them all. Pass the model itself: `folded()` has no P left.
+    """
+    bases = [basis for module in _modules(model) if (basis := module.encoding.basis(module.params)) is not None]
+    if not bases:
+        raise NotApplicable(f"This model's encoding, {model.encoding}, has no basis P.")
+    side = bases[0].shape[-1]
+    stacked = np.asarray(bases, np.float64).reshape(len(bases), -1, side, side)
+    return np.linalg.norm(stacked - np.eye(side), axis=(2, 3)) / side**0.5
+
+
+def _modules(model: VisionTransformer) -> list[PositionalModule]:
+    if not isinstance(model, VisionTransformer):
+        raise NotApplicable("This probe looks inside the model, so it needs an rpe_jax VisionTransformer.")
+    modules = [model.positional, *(block.token_mixer.positional for block in model.blocks)]
+    return [module for module in modules if module is not None]

@@ -1,0 +1,198 @@
+"""All probes of one model, as one result."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from rpe_jax._errors import UsageError
+from rpe_jax._files import write_atomically
+from rpe_jax.data import Split
+from rpe_jax.diagnostics import pictures as draw
+from rpe_jax.diagnostics.accuracies import Outcome, measure
+from rpe_jax.diagnostics.attention import mean_distances
+from rpe_jax.diagnostics.changes import UNCHANGED, Change, NotApplicable, subset
+from rpe_jax.diagnostics.rotations import basis_distance, rotary_frequencies
+from rpe_jax.diagnostics.subject import Model, Moment, OwnSubject, Subject, own, subject_of
+from rpe_jax.diagnostics.sweeps import ProbeOptions, sweeps
+from rpe_jax.encodings.learned import Learned
+from rpe_jax.encodings.offset_tables import RelativeBias
+from rpe_jax.nn import VisionTransformer
+from rpe_jax.nn.placement import parts_of
+
+logger = logging.getLogger("rpe_jax")
+
+SWEEP_BASELINE = "unchanged, sweep subset"
+
+
+def probe_model(
+    model: Model,
+    split: Split,
+    options: ProbeOptions | None = None,
+    *,
+    mean: Moment = 0.0,
+    std: Moment = 1.0,
+    patch_size: int | None = None,
+    pictures: str | os.PathLike[str] | None = None,
+    start: VisionTransformer | None = None,
+    mesh: Mesh | None = None,
+) -> dict[str, Any]:
+    """Run every probe that applies. docs/probes.md describes the result, which is plain JSON.
+
+    Args:
+        model: as for `accuracy`, like `split`, `mean` and `std`.
+        options: the sweeps, and how many examples to use.
+        patch_size: for a plain function of images.
+        pictures: a folder to draw the pictures in. By default there are none.
+        start: the model before training, to show how far its frequencies have moved.
+        mesh: the devices among which a `VisionTransformer`'s batches are split. By default one.
+    """
+    options = options or ProbeOptions()
+    subject = subject_of(model, split, mean, std, patch_size, mesh)
+    used = subset(split, options.max_examples)
+    sample = subset(used, options.sweep_examples)
+    ledger, points = _Ledger(subject), sweeps(subject, options)
+
+    # Every change is admitted before any is measured, so that a mistake in the options costs no time.
+    offset, headline = None, {"unchanged": UNCHANGED, "shuffled": Change(shuffle=options.seed)}
+    with ledger.attempt("translated"):
+        offset = subject.offset(options.offset)
+        headline["translated"] = Change(offset=offset)
+    headline = ledger.admit(headline)
+    swept = {point.name: point.change for sweep in points.values() for point in sweep}
+    swept = ledger.admit({SWEEP_BASELINE: UNCHANGED} | swept)
+    for name, given in (("shifted pixels", options.shifts), ("other resolutions", options.resolutions)):
+        if given is None and not subject.images:
+            ledger.skipped[name] = "This data is tokens with coordinates, which have no pixels."
+    folder = None if pictures is None else writable_folder(pictures)
+
+    logger.info("Shuffling and translating %s examples", f"{len(used):,}")
+    outcomes = ledger.score(used, headline)
+    logger.info("Sweeping %d settings on %s examples", len(swept) - 1, f"{len(sample):,}")
+    ledger.score(sample, swept)
+    scores = ledger.scores
+    result = {
+        "examples": len(used),
+        "split_examples": len(split),
+        "partial": len(used) < len(split),
+        "accuracy": scores["unchanged"],
+        "shuffled_accuracy": scores.get("shuffled"),
+        "translated_accuracy": scores.get("translated"),
+        "shuffle_seed": options.seed,
+        "offset": offset and list(offset),
+        "largest_logit_change": {name: each.logit_change for name, each in outcomes.items() if name != "unchanged"},
+        "sweep_examples": len(sample),
+        "sweep_accuracy": scores[SWEEP_BASELINE],
+        **{kind: [p.row | {"accuracy": scores.get(p.name)} for p in sweep] for kind, sweep in points.items()},
+        **_look_inside(ledger, sample),
+    }
+    result["pictures"] = [] if folder is None else _draw(ledger, sample, result, start, folder)
+    return result | {"scores": scores, "skipped": ledger.skipped, "notes": _notes(subject, bool(points["resolutions"]))}
+
+
+def writable_folder(path: str | os.PathLike[str]) -> Path:
+    """Make the folder, before the work whose results it is to hold."""
+    folder, mend = Path(path).expanduser(), "Name another folder for the probes' results, as with --out."
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make the folder {folder}: {error.strerror}. {mend}") from error
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise UsageError(f"Cannot write in {folder}. {mend}")
+    return folder
+
+
+class _Ledger:
+    """Each probe ends up among the scores, or among the skipped with its reason."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.scores: dict[str, float] = {}
+        self.skipped: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except NotApplicable as reason:
+            self.skipped[name] = str(reason)
+
+    def admit(self, changes: dict[str, Change]) -> dict[str, Change]:
+        admitted = {}
+        for name, change in changes.items():
+            with self.attempt(name):
+                admitted[name] = self.subject.admit(change)
+        return admitted
+
+    def score(self, split: Split, changes: dict[str, Change]) -> dict[str, Outcome]:
+        measured, outcomes = measure(self.subject, split, changes.values()), {}
+        for name, change in changes.items():
+            if isinstance(outcome := measured[change], NotApplicable):
+                self.skipped[name] = str(outcome)
+            else:
+                self.scores[name], outcomes[name] = outcome.accuracy, outcome
+        return outcomes
+
+
+def _look_inside(ledger: _Ledger, sample: Split) -> dict[str, Any]:
+    found: dict[str, Any] = dict.fromkeys(("attention_distance", "uniform_attention_distance", "basis_distance"))
+    with ledger.attempt("attention distance"):
+        distances, found["uniform_attention_distance"] = mean_distances(own(ledger.subject), sample)
+        found["attention_distance"] = distances.tolist()
+        ledger.scores["attention distance"] = float(distances.mean())
+        for layer, heads in enumerate(distances):
+            ledger.scores[f"attention distance, layer {layer + 1}"] = float(heads.mean())
+    with ledger.attempt("basis distance"):
+        found["basis_distance"] = basis_distance(own(ledger.subject).model).tolist()
+    return found
+
+
+def _draw(
+    ledger: _Ledger, sample: Split, found: dict[str, Any], start: VisionTransformer | None, folder: Path
+) -> list[str]:
+    subject, figures = ledger.subject, {}
+    with ledger.attempt("attention maps"):
+        figures["attention-maps.png"] = draw.attention_maps(own(subject), sample)
+    with ledger.attempt("logit against offset"):
+        figures["logit-offsets.png"] = draw.logit_offsets(own(subject), sample)
+    with ledger.attempt("frequencies"):
+        now = rotary_frequencies(own(subject).model)
+        figures["frequencies.png"] = draw.frequency_points(now, start and rotary_frequencies(start))
+    if found["attention_distance"] is not None:
+        figures["attention-distance.png"] = draw.by_layer_and_head(
+            np.array(found["attention_distance"]),
+            "Mean attention distance",
+            "patches" if subject.images else "the coordinates' units",
+            (found["uniform_attention_distance"], "uniform attention"),
+        )
+    if found["basis_distance"] is not None:
+        figures["basis-distance.png"] = draw.by_layer_and_head(
+            np.array(found["basis_distance"]),
+            "Distance of P from the identity",
+            r"$\Vert P - I \Vert_F \,/\, \sqrt{d}$",
+            (2**0.5, "a random rotation"),
+        )
+    for name, figure in figures.items():
+        write_atomically(folder / name, draw.as_png(figure))
+    return list(figures)
+
+
+def _notes(subject: Subject, resized: bool) -> list[str]:
+    if not isinstance(subject, OwnSubject):
+        return []
+    notes = []
+    if subject.config.pool == "class":
+        notes.append(
+            "The class token is exempt from limits on attention: it reads every token and every token reads it, so "
+            "information still crosses the input. The last layer's attention distance is its own, from the centroid."
+        )
+    if subject.config.constrained:
+        notes.append("This model was trained with limited attention, and that limit holds in every probe.")
+    if resized and any(isinstance(part, Learned | RelativeBias) for part in parts_of(subject.encoding)):
+        notes.append("At other resolutions the table is interpolated, under extended and rescaled coordinates alike.")
+    return notes
