@@ -41,11 +41,14 @@ def inference_milliseconds(evaluator: Evaluator, split: Split, repeats: int) -> 
     return statistics.median(time_interleaved([lambda: evaluator.dispatch(batch)], rounds=repeats)[0])
 
 
-def time_interleaved(calls: Sequence[Callable[[], object]], *, rounds: int, repeats: int = 1) -> list[list[float]]:
+def time_interleaved(
+    calls: Sequence[Callable[[], object]], *, rounds: int, repeats: int = 1, pause: float = 0.0
+) -> list[list[float]]:
     """For each call, its milliseconds in each round: the mean of `repeats` in a row, with their results waited for.
 
     Each round starts one call further on, and every other round runs backwards, so that neither a drifting machine
-    nor a neighbour's use of the cache favours any call. One round before those is discarded as warm-up.
+    nor a neighbour's use of the cache favours any call. One round before those is discarded as warm-up. `pause` is the seconds
+    to wait before each measurement, so that another library's spinning threads have gone to sleep.
     """
     if rounds < 1 or repeats < 1:
         raise UsageError(f"Timing needs at least one round and one repeat, got {rounds} and {repeats}.")
@@ -53,6 +56,7 @@ def time_interleaved(calls: Sequence[Callable[[], object]], *, rounds: int, repe
     for turn in range(rounds + 1):
         order = [(turn // 2 + offset) % len(calls) for offset in range(len(calls))]
         for index in reversed(order) if turn % 2 else order:
+            time.sleep(pause)
             start = time.perf_counter()
             jax.block_until_ready([calls[index]() for _ in range(repeats)])
             times[index].append((time.perf_counter() - start) * 1000 / repeats)

@@ -1,0 +1,62 @@
+"""The floating-point operations of a model's matrix products, and the rate that the machine can reach."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+
+from rpe_jax.data import Split
+from rpe_jax.training.batches import Examples
+from rpe_jax.training.devices import on_cpu, place
+from rpe_jax.training.plan import Plan
+
+
+def model_flops(split: Split, plan: Plan) -> tuple[int, int]:
+    """The operations in the products of one batch's gradient, and of its logits.
+
+    Work that the model skips is not counted, and neither are the optimiser and the folding of P. XLA's own estimate
+    will not do, because it counts a loop's body once.
+    """
+    model = nnx.eval_shape(lambda: plan.build_model().folded())
+    model.eval()
+    graphdef, params, others = nnx.split(model, nnx.Param, ...)
+    batch = Examples.of(split).take(np.zeros(plan.batch_size, np.int32))
+
+    def total(params: nnx.State, others: nnx.State) -> jax.Array:
+        inputs = plan.preprocessing(batch.inputs)
+        return nnx.merge(graphdef, params, others)(inputs, batch.positions, mask=batch.mask).sum()
+
+    gradient, logits = (product_flops(jax.make_jaxpr(f)(params, others)) for f in (jax.grad(total), total))
+    return gradient, logits
+
+
+def product_flops(jaxpr: Any) -> int:
+    """Two operations for each multiplication in a traced program's matrix products."""
+    total = 0
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        if equation.primitive.name == "dot_general":
+            summed = (equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+            total += 2 * equation.outvars[0].aval.size * math.prod(summed)
+        for value in equation.params.values():
+            inner = [each for each in (value if isinstance(value, tuple) else (value,)) if hasattr(each, "eqns")]
+            total += equation.params.get("length", 1) * max(map(product_flops, inner), default=0)
+    return total
+
+
+def peak_trials(mesh: Mesh, dtype: str) -> list[tuple[Callable[[], object], int]]:
+    """Large square products with their operation counts: on each device at once and, on a CPU, over its threads."""
+    side, count = (1024, 4) if on_cpu(mesh) else (8192, 1)
+    shares = place(np.ones((mesh.size, side, side), jnp.dtype(dtype)), mesh, split=True)
+    product = jax.jit(lambda x: x @ x)
+    trials: list[tuple[Callable[[], object], int]] = [
+        (lambda: [product(shares) for _ in range(count)], 2 * side**3 * mesh.size * count)
+    ]
+    if on_cpu(mesh):
+        trials.append((functools.partial(product, jnp.ones((2 * side, 2 * side), dtype)), 2 * (2 * side) ** 3))
+    return trials

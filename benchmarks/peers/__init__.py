@@ -1,0 +1,1 @@
+"""Other libraries doing the same work. They need the `peers` extra."""

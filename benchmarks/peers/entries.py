@@ -1,0 +1,40 @@
+# pyright: reportMissingImports=false
+"""All peers of a plan."""
+
+import importlib.util
+
+from jax.sharding import Mesh
+
+from benchmarks.workload import Entry
+from rpe_jax._errors import UsageError
+from rpe_jax.data import Split
+from rpe_jax.training.devices import on_cpu, usable_cores
+from rpe_jax.training.plan import Plan
+
+
+def require_peers(plan: Plan, mesh: Mesh) -> None:
+    """Refuse a comparison that cannot be made, or would not be fair."""
+    if missing := [n for n in ("torch", "rotary_embedding_torch", "equinox") if not importlib.util.find_spec(n)]:
+        raise UsageError(f"--peers needs {', '.join(missing)}. In the project's folder: pip install '.[peers]'")
+    if plan.model.stem != "patch":
+        raise UsageError("The PyTorch peer takes images. Choose an image data set, or leave out --peers.")
+    if not on_cpu(mesh):
+        import torch
+
+        if mesh.size > 1 or not torch.cuda.is_available():
+            raise UsageError("Beside an accelerator, the peers need one CUDA device and a CUDA build of PyTorch.")
+
+
+def peer_entries(plan: Plan, split: Split, mesh: Mesh) -> list[Entry]:
+    """The PyTorch ViT, eager and compiled, and the bare rotations."""
+    import torch
+
+    from benchmarks.peers.rotation import rotation_entries
+    from benchmarks.peers.torch_vit import torch_entry
+
+    torch.set_num_threads(usable_cores())
+    device = "cpu" if on_cpu(mesh) else "cuda"
+    entries = [torch_entry(plan, split, device, compiled=compiled) for compiled in (False, True)]
+    if plan.model.pool == "class":
+        entries.append(torch_entry(plan, split, device, compiled=True, cut=True))
+    return entries + rotation_entries(device)

@@ -1,0 +1,50 @@
+"""The project's speed targets, as ratios between the rows of one benchmark run."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Row = dict[str, Any]
+_STRING = ("cayley", "sparse-cayley", "reflection", "householder", "circulant")
+
+
+class Target(NamedTuple):
+    """A measured ratio. It is met if it is at least `required`, or, if `at_most`, no more."""
+
+    what: str
+    measured: float
+    required: float
+    at_most: bool = True
+
+    def row(self) -> tuple[str, str, str, str]:
+        met = self.measured <= self.required if self.at_most else self.measured >= self.required
+        bound = f"{'at most' if self.at_most else 'at least'} {self.required:g}"
+        return self.what, f"{self.measured:.2f}", bound, "met" if met else "MISSED"
+
+
+HEADERS = ("Ratio", "Measured", "Target on two cores, reference preset", "")
+
+
+def ratio(top: Row, bottom: Row, step: str) -> float:
+    """The median, over the rounds, of one row's time over another's. Pairing by round cancels the machine's drift."""
+    return float(np.median(np.divide(top[f"{step}_rounds_ms"], bottom[f"{step}_rounds_ms"])))
+
+
+def step_targets(rows: list[Row]) -> list[Target]:
+    """Each target whose rows were measured."""
+    models = [row for row in rows if row["subject"] == "model" and row["architecture"] == "vit"]
+    ours = {row["encoding"]: row for row in models if row["implementation"] == "rpe_jax"}
+    peers = [row for row in models if row["implementation"] in ("torch eager", "torch.compile")]
+    targets = []
+    for step, word, faster, extra in (("train", "train", 1.4, 1.10), ("eval", "inference", 1.3, 1.05)):
+        if peers and "cayley" in ours:
+            measured = min(ratio(peer, ours["cayley"], step) for peer in peers)
+            targets.append(Target(f"faster PyTorch peer / cayley, {word}", measured, faster, at_most=False))
+        for name, row in ours.items() if "rope-mixed" in ours else ():
+            if name.partition("(")[0] in _STRING:
+                targets.append(Target(f"{name} / rope-mixed, {word}", ratio(row, ours["rope-mixed"], step), extra))
+    if {"none", "rope-mixed"} <= set(ours):
+        targets.append(Target("rope-mixed / none, train", ratio(ours["rope-mixed"], ours["none"], "train"), 1.15))
+    if "cayley" in ours:
+        targets.append(Target("cayley's share of the matmul peak, train", ours["cayley"]["peak_share"], 0.45, False))
+    return targets
