@@ -106,6 +106,7 @@ class Dataset:
     """A classification task: train on one split, choose on the second, score once on the third.
 
     The validation split may be empty. Statistics are computed once, so do not change the arrays afterwards.
+    If tokens lie on the cells of a grid, give its shape as `grid`, (height, width) for (x, y): learned tables need it.
 
     Example:
         >>> pixels = np.array([0, 10], np.uint8).reshape(2, 1, 1, 1)
@@ -120,6 +121,7 @@ class Dataset:
     validation: Split
     test: Split
     class_names: tuple[str, ...]
+    grid: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         names = tuple(self.class_names)
@@ -140,6 +142,20 @@ class Dataset:
                 raise UsageError(
                     f"The {role} split of {self.name} has label {split.labels.max()}, but there are only "
                     f"{self.num_classes} class names. Labels count from 0."
+                )
+        if self.grid is not None:
+            self._check_grid(tuple(self.grid))
+
+    def _check_grid(self, grid: tuple[int, ...]) -> None:
+        object.__setattr__(self, "grid", grid)
+        for role, split in self._splits().items():
+            places = split.positions
+            if places is None or places.shape[-1] != len(grid):
+                raise UsageError(f"grid is for tokens, with a size for each of their coordinates; got {grid}.")
+            if ((places % 1 != 0) | (places < 0) | (places >= grid[::-1])).any():
+                raise UsageError(
+                    f"The {role} split of {self.name} has a position that is not a cell of the grid {grid}. "
+                    "Cells are whole numbers from 0, and padding needs one too."
                 )
 
     def _splits(self) -> dict[str, Split]:

@@ -57,7 +57,8 @@ def load_dataset(
         chosen = "mnist-5k"
         train, test = DATASETS[chosen].load(folder)
     held = hold_out(train.labels, fraction=float(validation_fraction), seed=int(split_seed))
-    return Dataset(chosen, train.take(~held), train.take(held), test, DATASETS[chosen].class_names)
+    source = DATASETS[chosen]
+    return Dataset(chosen, train.take(~held), train.take(held), test, source.class_names, source.grid)
 
 
 def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:

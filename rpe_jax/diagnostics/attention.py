@@ -26,7 +26,7 @@ class Observed(NamedTuple):
         uniform: what that would be if every token attended equally to all.
         query: the token nearest to the centroid.
         row: that token's weights; in the last layer of a class-token model, the class token's.
-        logits: None if there are too many tokens to keep them.
+        logits: minus infinity beyond a limit on attention. None if there are too many tokens to keep them.
     """
 
     distance: Float[np.ndarray, "batch layers heads"]
@@ -97,7 +97,8 @@ def _observe(model: Any, moments: Array, batch: programs.Batch) -> Observed:
             weights = masked_softmax(logits[:, :, prefix:], real, near.allows(rows))
             distance = (weights * (distances * share[:, :, None])[:, None]).sum(axis=(2, 3))
             row = weights[jnp.arange(len(x)), :, query]
-        layers.append((distance, row, logits[:, :, prefix:] if len(rows) <= MOST_TOKENS_AT_ONCE else None))
+        logits = jnp.where(near.allows(rows)[:, None], logits[:, :, prefix:], -jnp.inf)
+        layers.append((distance, row, logits if len(rows) <= MOST_TOKENS_AT_ONCE else None))
         x = block.apply(x, context, x.shape[1])
     distance, row, logits = jax.tree.map(lambda *each: jnp.stack(each, axis=1), *layers)
     uniform = (distances * share[:, :, None] * share[:, None, :]).sum(axis=(1, 2))
@@ -134,7 +135,7 @@ def offset_profile(subject: OwnSubject, split: Split) -> OffsetProfile:
         offsets = np.linalg.norm(offsets, axis=-1, keepdims=True) if coords > 2 else offsets
         bins = (np.nan_to_num(offsets).round() + reach).astype(int) @ side ** np.arange(offsets.shape[-1])
         logits = np.asarray(seen.logits, np.float64)[: len(batch)]
-        # A causal bias hides the future under a huge negative number.
+        # A limit on attention and a causal bias hide keys under a huge negative number.
         valid = np.isfinite(offsets[:, None, None, ..., 0]) & (logits > -1e4)
         logits = np.where(valid, logits, 0)
         logits = valid * (logits - logits.sum(axis=-1, keepdims=True) / valid.sum(axis=-1, keepdims=True).clip(1))

@@ -167,8 +167,14 @@ def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
     elif "patch_size" in given:
         raise UsageError(f"patch_size applies to images, but {dataset.name} is tokens. Leave it out.")
     else:
-        inputs = {"stem": "tokens", "coords": dataset.train.positions.shape[-1]}
+        inputs = {"stem": "tokens", "coords": dataset.train.positions.shape[-1], "grid": dataset.grid}
     resolved = resolve_encoding(options["encoding"], options.get("rotary_defaults", ""))
+    places = [split.positions for split in (dataset.train, dataset.validation, dataset.test)]
+    if resolved.integer_positions and any(each is not None and (each % 1).any() for each in places):
+        raise UsageError(
+            f"{options['encoding']} looks whole-number positions up in a table, but those of {dataset.name} are real "
+            "numbers. Choose an encoding that takes any, such as cayley, sinusoidal or alibi."
+        )
     model = ModelConfig(
         **_fields_of(ModelConfig, options | inputs | {"encoding": resolved}),
         in_channels=shape[-1],

@@ -36,6 +36,10 @@ _TUNED: dict[str, Options] = {
     "mnist-5k": _GREY | {"epochs": 20, "crop_padding": 1},
     "fashion-mnist": _GREY | {"flip": True},
     "cifar10": _COLOUR,
+    **dict.fromkeys(
+        ("absolute-position", "relative-position", "points-3d", "irregular-times"),
+        _GREY | {"depth": 2, "pool": "mean", "epochs": 10},
+    ),
 }
 
 
