@@ -1,4 +1,4 @@
-"""Named sets of options. docs/training.md lists what each reaches."""
+"""Named sets of options. docs/results.md lists what each reaches."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _GREY: Options = {
     "num_heads": 4,
     "mlp_ratio": 2.0,
     "pool": "class",
-    "epochs": 8,
+    "epochs": 5,
     "batch_size": 128,
     "optimizer": "muon",
     "learning_rate": 3e-3,
@@ -30,12 +30,12 @@ _GREY: Options = {
     "clip_norm": 1.0,
     "label_smoothing": 0.1,
 }
-_COLOUR: Options = _GREY | {"patch_size": 4, "embed_dim": 96, "num_heads": 3, "pool": "mean", "epochs": 6, "flip": True}
+_COLOUR: Options = _GREY | {"patch_size": 4, "embed_dim": 96, "num_heads": 3, "pool": "mean", "flip": True}
 _TUNED: dict[str, Options] = {
-    "mnist": _GREY,
+    "mnist": _GREY | {"learning_rate": 6e-3, "crop_padding": 1},
     "mnist-5k": _GREY | {"epochs": 20, "crop_padding": 1},
-    "fashion-mnist": _GREY | {"flip": True},
-    "cifar10": _COLOUR,
+    "fashion-mnist": _GREY | {"learning_rate": 6e-3, "flip": True},
+    "cifar10": _COLOUR | {"epochs": 7, "learning_rate": 5e-3},
     **dict.fromkeys(
         ("absolute-position", "relative-position", "points-3d", "irregular-times"),
         _GREY | {"depth": 2, "pool": "mean", "epochs": 10},
@@ -58,7 +58,7 @@ def _reference(name: str, shape: tuple[int, ...]) -> Options:
         "mlp_ratio": 4.0,
         "pool": "class",
         "share_encoding": True,
-        "rotary_defaults": "learned=true,base=10000,ladder=model,scope=model",
+        "rotary_defaults": "learned=true,base=10000,scope=model",
         "epochs": 1 if colour else 2,
         "batch_size": 128,
         "optimizer": "adamw",
