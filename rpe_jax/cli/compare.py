@@ -1,15 +1,20 @@
 """`rpe-jax compare`."""
 
 import dataclasses
+import datetime
+import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
-from rpe_jax.study import StudyConfig, Variant
+from rpe_jax.cli.output import print_json, print_table
+from rpe_jax.cli.report import show
+from rpe_jax.study import Report, StudyConfig, Variant, dry_run
 from rpe_jax.study.runner import run_study
 
+logger = logging.getLogger("rpe_jax")
 Switch = tyro.conf.DisallowNone[bool | None]
 
 
@@ -56,5 +61,36 @@ def study_config(arguments: Arguments) -> StudyConfig:
 
 
 def run(arguments: Arguments) -> int:
-    run_study(study_config(arguments), None, True)
-    return 0
+    config = study_config(arguments)
+    if arguments.dry_run:
+        (print_json if arguments.json else _print_estimate)(dry_run(config))
+        return 0
+    plan = run_study(config, None, progress=True)
+    show(Report(plan.folder.path), "json" if arguments.json else "table")
+    if missing := plan.pending():
+        logger.warning("Runs that failed or could not start: %d. The same command tries them again.", len(missing))
+    return 1 if missing else 0
+
+
+def _print_estimate(estimate: dict[str, Any]) -> None:
+    rows = [
+        (
+            run["variant"],
+            f"sweep at {run['learning_rate']:g}" if run["seed"] is None else f"seed {run['seed']}",
+            run["status"],
+            f"{run['steps']:,}",
+            _duration(run["seconds"]),
+        )
+        for run in estimate["runs"]
+    ]
+    print_table(f"{estimate['study']}, on {estimate['dataset']}", ("Variant", "Run", "Status", "Steps", "Time"), rows)
+    for error in estimate["errors"]:
+        logger.warning("Could not time %s", error)
+    print(
+        f"{estimate['runs_to_do']} of {len(rows)} runs to do, {estimate['workers']} at a time. "
+        f"Estimated time at this machine's speed, probes aside: {_duration(estimate['estimated_seconds'])}."
+    )
+
+
+def _duration(seconds: float | None) -> str:
+    return "unknown" if seconds is None else str(datetime.timedelta(seconds=round(seconds)))

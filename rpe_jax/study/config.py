@@ -169,7 +169,7 @@ class StudyConfig(TrainingFlags):
 
         `encodings` replaces the file's `[[variants]]` too, and either kind of learning rate replaces the other.
         """
-        values = _read_toml(Path(path).expanduser())
+        values = _read_toml(Path(os.path.expanduser(path)))  # noqa: PTH111 - pathlib's raises at a name like ~draft
         try:
             for key in values:
                 require_choice("key", key, [field.name for field in dataclasses.fields(cls)])

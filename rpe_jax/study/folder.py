@@ -12,6 +12,7 @@ import filelock
 
 from rpe_jax._errors import UsageError
 from rpe_jax._files import PARTIAL, cannot_write, write_json
+from rpe_jax.training.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 FAILED = ".failed.json"
@@ -61,7 +62,7 @@ class StudyFolder:
     """`study.json`, `runs/VARIANT/seedN/`, `sweep/VARIANT/lrRATE/`, `timing.json` and `report/`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = RunFolder(path).path
         self.timing = self.path / "timing.json"
 
     def run(self, entry: Entry, seed: int) -> Path:
@@ -95,7 +96,10 @@ class StudyFolder:
         """Refuse to start a study among other files. Hidden files and TOML files do not count."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. A study needs a folder of its own.")
-        names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
+        try:
+            names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
+        except OSError as error:
+            raise UsageError(f"Cannot read {self.path}: {error.strerror}. Choose another folder.") from error
         others = sorted(name for name in names if not name.startswith(".") and not name.endswith((PARTIAL, ".toml")))
         if others and "study.json" not in others:
             raise UsageError(

@@ -11,7 +11,7 @@ from rpe_jax._errors import UsageError
 from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.encodings.names import named_modules
 from rpe_jax.study.config import MOST_SEEDS, TRAINING_OPTIONS, StudyConfig, Variant
-from rpe_jax.study.folder import Entry, Manifest, StudyFolder, default_label, labels_of
+from rpe_jax.study.folder import Entry, Manifest, StudyFolder, default_label, labels_of, read_optional
 from rpe_jax.study.identity import identity, settings_of
 from rpe_jax.study.jobs import Job
 from rpe_jax.training.config import PLACEMENT, ExperimentConfig
@@ -179,7 +179,7 @@ class StudyPlan:
                 run = self.folder.run(entry, seed)
                 job = self._job(entry, f"seed {seed}", run, seed=seed, **chosen)
                 train = not (run / "result.json").exists()
-                probe = self.config.probes and (train or not (run / "probes" / "probes.json").exists())
+                probe = self.config.probes and (train or read_optional(run / "probes" / "probes.json") is None)
                 if train or probe:
                     jobs.append(dataclasses.replace(job, train=train, probe=probe))
         return jobs

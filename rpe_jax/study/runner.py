@@ -4,7 +4,7 @@ import contextlib
 import logging
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -12,31 +12,45 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rpe_jax._errors import UsageError
 from rpe_jax._files import write_atomically
 from rpe_jax.data import Dataset
+from rpe_jax.study.cluster import Cluster
 from rpe_jax.study.config import StudyConfig
 from rpe_jax.study.folder import Entry, failure_file, read_optional
 from rpe_jax.study.identity import with_learning_rate
 from rpe_jax.study.jobs import AnyJob, Check, DataSource, Job, Outcome, Timing
 from rpe_jax.study.plan import StudyPlan
 from rpe_jax.study.pool import Pool
+from rpe_jax.study.report import Report
 from rpe_jax.study.slots import CPU_SLOT, local_slots
 from rpe_jax.training.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from rpe_jax.study.cluster import Cluster
 
 logger = logging.getLogger("rpe_jax")
 _TIMING_ROUNDS = 12
 
 
+def compare(config: StudyConfig, *, dataset: Dataset | None = None, progress: bool = True) -> Report:
+    """Run whatever the study's folder lacks, write its report there, and return it.
+
+    A run that fails raises nothing: the others go on, and the report lists it under `problems`.
+
+    Args:
+        config: the study's options.
+        dataset: data that is already loaded, in place of `config.data`.
+        progress: whether to draw a bar on a terminal. Lines for each run go to the logger "rpe_jax".
+
+    Raises:
+        UsageError: an option is wrong, or the folder belongs to another study or another process.
+        KeyboardInterrupt: at SIGINT or SIGTERM, after a checkpoint of each run under way.
+    """
+    report = Report(run_study(config, dataset, progress).folder.path)
+    report.write()
+    return report
+
+
 def run_study(config: StudyConfig, dataset: Dataset | None, progress: bool) -> StudyPlan:
     """Bring the study's folder up to date. A run that fails is recorded there, and the others go on."""
     plan = StudyPlan(config, dataset)
-    source = data_source(plan)
-    cluster = None
-    if config.executor != "local":
-        from rpe_jax.study.cluster import Cluster
-
-        cluster = Cluster(config, plan.folder.path, source)
+    source = data_source(plan, plan.folder.path)
+    cluster = None if config.executor == "local" else Cluster(config, plan.folder.path, source)
     with local_pool(plan, source) as pool:
         check_models(plan, pool)
         with plan.folder.locked():
@@ -46,18 +60,18 @@ def run_study(config: StudyConfig, dataset: Dataset | None, progress: bool) -> S
             if cluster is not None:
                 pool.shrink(0)
             executor = cluster or pool
-            with _shared(plan.dataset, source, keep_if_stopped=cluster is not None):
-                _perform(plan.trials(), executor, "learning-rate sweep", progress)
+            with shared_data(plan.dataset, source, keep_if_stopped=cluster is not None):
+                _perform(plan.trials(), executor, "Learning-rate sweep", progress)
                 ready = [entry for entry in plan.wanted if _choose_rate(plan, entry)]
                 plan.folder.write_manifest(plan.manifest)
-                _perform(plan.runs(ready), executor, "runs", progress)
+                _perform(plan.runs(ready), executor, "Runs", progress)
                 pool.shrink(1)
-                _perform(_timing(plan), executor, "interleaved timing", progress)
+                _perform(_timing(plan), executor, "Interleaved timing", progress)
     return plan
 
 
-def data_source(plan: StudyPlan) -> DataSource:
-    file = plan.folder.path.absolute() / ".dataset" if plan.given_dataset else None
+def data_source(plan: StudyPlan, folder: Path) -> DataSource:
+    file = folder.absolute() / ".dataset" if plan.given_dataset else None
     return DataSource(plan.dataset.fingerprint, plan.data, plan.config.data_dir, plan.config.validation_fraction, file)
 
 
@@ -83,7 +97,7 @@ def check_models(plan: StudyPlan, pool: Pool) -> None:
 
 
 @contextlib.contextmanager
-def _shared(dataset: Dataset, source: DataSource, *, keep_if_stopped: bool) -> Iterator[None]:
+def shared_data(dataset: Dataset, source: DataSource, *, keep_if_stopped: bool) -> Iterator[None]:
     """Put a caller's own data where the workers find it. A cluster's jobs outlive this process, and need it."""
     if source.file is None:
         yield
@@ -98,10 +112,10 @@ def _shared(dataset: Dataset, source: DataSource, *, keep_if_stopped: bool) -> I
             source.file.unlink(missing_ok=True)
 
 
-def _perform(jobs: Sequence[AnyJob], executor: "Pool | Cluster", title: str, progress: bool) -> None:
+def _perform(jobs: Sequence[AnyJob], executor: Pool | Cluster, title: str, progress: bool) -> None:
     if not jobs:
         return
-    logger.info("Starting the %s (%d to do).", title, len(jobs))
+    logger.info("%s: %d to do.", title, len(jobs))
     console = Console(stderr=True)
     bar = Progress(
         *(TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
