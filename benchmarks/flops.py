@@ -37,9 +37,13 @@ def model_flops(split: Split, plan: Plan) -> tuple[int, int]:
 
 
 def product_flops(jaxpr: Any) -> int:
-    """Two operations for each multiplication in a traced program's matrix products."""
-    total = 0
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+    """Two operations for each multiplication in those of a traced program's products that a result needs."""
+    jaxpr, total = getattr(jaxpr, "jaxpr", jaxpr), 0
+    needed = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if needed.isdisjoint(map(id, equation.outvars)):
+            continue
+        needed.update(map(id, equation.invars))
         if equation.primitive.name == "dot_general":
             summed = (equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
             total += 2 * equation.outvars[0].aval.size * math.prod(summed)
