@@ -30,7 +30,7 @@ def model_flops(split: Split, plan: Plan) -> tuple[int, int]:
 
     def total(params: nnx.State, others: nnx.State) -> jax.Array:
         inputs = plan.preprocessing(batch.inputs)
-        return nnx.merge(graphdef, params, others)(inputs, batch.positions, mask=batch.mask).sum()
+        return jnp.square(nnx.merge(graphdef, params, others)(inputs, batch.positions, mask=batch.mask)).sum()
 
     gradient, logits = (product_flops(jax.make_jaxpr(f)(params, others)) for f in (jax.grad(total), total))
     return gradient, logits
