@@ -80,9 +80,17 @@ def sharding(mesh: Mesh, *, split: bool = False) -> NamedSharding:
 def place(tree: Any, mesh: Mesh, *, split: bool = False) -> Any:
     """Copy arrays to the devices. Every process passes the whole arrays."""
     target = sharding(mesh, split=split)
-    if not mesh.is_multi_process:
-        return jax.device_put(tree, target, may_alias=False)
-    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, target, np.array(x).__getitem__), tree)
+
+    def copy(x: Any) -> jax.Array:
+        if isinstance(x, jax.Array) and jax.numpy.issubdtype(x.dtype, jax.dtypes.prng_key):  # NumPy cannot hold it
+            return jax.random.wrap_key_data(copy(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        if not mesh.is_multi_process:
+            # For several devices may_alias is ignored, and a step that donates its state would delete the caller's.
+            own = np.array(x) if mesh.size > 1 and isinstance(x, jax.Array) else x
+            return jax.device_put(own, target, may_alias=False)
+        return jax.make_array_from_callback(x.shape, target, np.array(x).__getitem__)
+
+    return jax.tree.map(copy, tree)
 
 
 def argument(tree: Any, mesh: Mesh, *, split: bool = False) -> Any:
