@@ -4,6 +4,7 @@ import dataclasses
 from typing import Self
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
@@ -93,7 +94,8 @@ def as_positions(positions: PositionsLike, like: tuple[int, ...] | None = None) 
         positions = Positions(positions)  # pyright: ignore[reportArgumentType]
     given = positions.values
     # Indexing a known array inside jit gives a tracer, so look at the values first.
-    if not isinstance(given, jax.core.Tracer | list | tuple) and not np.isfinite(np.asarray(given)).all():
+    known = [leaf for leaf in jax.tree.leaves(given) if not isinstance(leaf, jax.core.Tracer)]
+    if not all(np.isfinite(np.asarray(leaf)).all() for leaf in known):
         raise UsageError("positions contain NaN or infinity. Give padding any finite position, and mask it.")
     values = at_least_float32(given)
     if values.ndim == 0:

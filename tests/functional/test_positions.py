@@ -48,6 +48,9 @@ def test_positions_become_a_float32_column(given_as):
     [
         (lambda: as_positions(np.array([0.0, np.nan])), "NaN or infinity"),
         (lambda: as_positions(np.array([0.0, np.inf])), "NaN or infinity"),
+        (lambda: as_positions([0.0, np.nan]), "NaN or infinity"),
+        (lambda: as_positions(((0.0, 1.0), (2.0, -np.inf))), "NaN or infinity"),
+        (lambda: jax.jit(lambda t: as_positions([t, np.nan]))(1.0), "NaN or infinity"),
         (lambda: as_positions(3.0), "got a scalar"),
         (lambda: as_positions(Positions(np.ones((6, 1)), grid=(2, 3))), "2 axes, but the positions have 1"),
         (lambda: as_positions(Positions(np.ones((6, 1)), prefix=7)), "prefix must be between"),
