@@ -1,4 +1,4 @@
-"""Settings for the whole suite: strict broadcasting, seeded property tests, no shared caches."""
+"""Settings for the whole suite: strict broadcasting, seeded property tests, no shared caches, no downloads."""
 
 import os
 
@@ -6,7 +6,12 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from rpe_jax.data import download
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Training uses one of these unless a test asks for more. Commands leave a chosen number alone, so no test's result
+# depends on the machine's cores, or on which test came first.
+jax.config.update("jax_num_cpu_devices", 4)
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -25,7 +30,42 @@ if FULL_DATA:
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Keep the user's cache folder out of every test and of the commands that tests start."""
-    os.environ["RPE_JAX_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["RPE_JAX_CACHE_DIR"] = str(folder)
+    # Those commands find the slow programs that this process has compiled.
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_compilation_cache_max_size", 1 << 30)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_downloads():
+    """Fail any test that would contact a data set's real host."""
+    probe = download._probe
+
+    def loopback_only(url):
+        assert url.startswith("http://127.0.0.1:"), f"the test would have contacted {url}"
+        probe(url)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(download, "_probe", loopback_only)
+        yield
+
+
+@pytest.fixture
+def quick_compile():
+    """Skip the optimisations that take far longer than a tiny model's few steps."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny data folder, and a run on it that is trained when first asked for. Copy it before you change it."""
+    from tests.training.runs import Tiny
+
+    return Tiny(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture
