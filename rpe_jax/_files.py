@@ -1,5 +1,6 @@
 """Writes that leave either the old file or the new one, whenever the process dies."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -20,9 +21,19 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        if partial.is_file():
+        with contextlib.suppress(OSError):
             partial.unlink()
         raise cannot_write(path, error.strerror or str(error)) from error
+
+
+def flush_folder(path: Path) -> None:
+    """Make the names in a folder survive a power cut, on systems that can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,6 +1,10 @@
 """`rpe-jax train`."""
 
+import contextlib
 import dataclasses
+import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from rpe_jax._errors import UsageError
@@ -31,12 +35,27 @@ def run(arguments: Arguments) -> int:
         raise UsageError("--coordinator, --num-processes and --process-id go together. Give all three, or none.")
     prepare_jax()
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ExperimentConfig)}
-    result = run_experiment(ExperimentConfig(**options))
+    with _output_to_stderr():
+        result = run_experiment(ExperimentConfig(**options))
     if arguments.json:
         print_json(result)
     else:
         print_table(f"{result['encoding']} on {result['dataset']}", ("", ""), _rows(result))
     return 0
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Keep standard output for the result. Gloo, which connects CPU hosts, prints there, as may a user's encoding."""
+    with contextlib.ExitStack() as restore:
+        print(end="", flush=True)
+        with contextlib.suppress(OSError):  # a stream is closed
+            original = os.dup(1)
+            restore.callback(os.close, original)
+            restore.callback(os.dup2, original, 1)
+            os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
 
 
 def _rows(result: dict[str, Any]) -> list[tuple[str, str]]:

@@ -10,6 +10,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from rpe_jax._files import PARTIAL, cannot_write
+from rpe_jax._files import PARTIAL, cannot_write, flush_folder
 from rpe_jax.training.run_folder import FORMAT_VERSION
 
 logger = logging.getLogger("rpe_jax")
@@ -49,7 +50,7 @@ class Checkpoint:
 def saved_steps(folder: Path) -> list[int]:
     """The steps that have a checkpoint, oldest first."""
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
 def save_checkpoint(folder: Path, step: int, checkpoint: Checkpoint) -> None:
@@ -59,18 +60,19 @@ def save_checkpoint(folder: Path, step: int, checkpoint: Checkpoint) -> None:
     try:
         folder.mkdir(exist_ok=True)
         _remove_partial(folder)
-        with _orbax() as ocp:
-            ocp.save_checkpointables(partial, {"params": checkpoint.params, "optimizer": checkpoint.optimizer})
+        _write_trees(partial, {"params": checkpoint.params, "optimizer": checkpoint.optimizer})
         (partial / "progress.json").write_text(json.dumps(record), encoding="utf-8")
         for path in filter(Path.is_file, partial.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         partial.rename(folder / str(step))
+        flush_folder(folder)
     except Exception as error:  # a full disk reaches us from TensorStore as a ValueError, among others
         _remove_partial(folder)
         raise cannot_write(folder / str(step), _reason(error)) from error
     for old in saved_steps(folder)[:-KEPT]:
-        (folder / str(old)).rename(folder / f"{old}{PARTIAL}")  # so that a half-deleted one is never read
+        with contextlib.suppress(OSError):  # one too many does no harm
+            (folder / str(old)).rename(folder / f"{old}{PARTIAL}")  # so that a half-deleted one is never read
     _remove_partial(folder)
 
 
@@ -83,7 +85,7 @@ def load_checkpoint(folder: Path, step: int) -> Checkpoint:
             trees = ocp.load_checkpointables(path, {"params": None, "optimizer": None})
         arrays = jax.tree.map(np.asarray, trees)
         checkpoint = Checkpoint(arrays["params"], arrays["optimizer"], record["progress"])
-        intact = checkpoint.digest() == record["digest"]
+        intact = checkpoint.digest() == record["digest"] and checkpoint.progress["step"] == step
     except (MemoryError, ImportError):
         raise
     except Exception as error:  # damage surfaces as many kinds of error, from JSON, Orbax and TensorStore
@@ -102,9 +104,32 @@ def newest_intact(folder: Path) -> Checkpoint | None:
             aside = folder / f"{step}.damaged"
             while aside.exists():
                 aside = aside.with_name(aside.name + ".again")
-            (folder / str(step)).rename(aside)
-            logger.warning("%s It is kept as %s, and training goes on from an earlier step.", error, aside.name)
+            try:
+                (folder / str(step)).rename(aside)
+            except OSError as refusal:
+                raise cannot_write(aside, _reason(refusal)) from error
+            then = "goes on from an earlier step" if saved_steps(folder) else "starts again, as no earlier one is left"
+            logger.warning("%s It is kept as %s, and training %s.", error, aside.name, then)
     return None
+
+
+def _write_trees(path: Path, trees: dict[str, Any]) -> None:
+    with _orbax() as ocp:
+        if jax.process_count() == 1:
+            ocp.save_checkpointables(path, trees)
+            return
+        # That call waits for every host, whatever its options say. The older interface lets one write alone.
+        import orbax.checkpoint as older
+
+        alone = older.options.MultiprocessingOptions(primary_host=0, active_processes={0})
+        registry = older.handlers.DefaultCheckpointHandlerRegistry()
+        for name in trees:
+            registry.add(name, older.args.PyTreeSave, older.PyTreeCheckpointHandler(multiprocessing_options=alone))
+        handler = older.CompositeCheckpointHandler(
+            handler_registry=registry, composite_options=older.CompositeOptions(multiprocessing_options=alone)
+        )
+        with older.Checkpointer(handler, multiprocessing_options=alone) as writer:
+            writer.save(path, older.args.Composite(**{name: older.args.PyTreeSave(trees[name]) for name in trees}))
 
 
 def _remove_partial(folder: Path) -> None:

@@ -1,18 +1,21 @@
 """The persistent compilation cache. Commands switch it on; importing the library never does."""
 
+import contextlib
 import logging
 import os
 import warnings
+from pathlib import Path
 
 import jax
 
 from rpe_jax._cache import cache_folder
 
 MOST_BYTES = 1 << 30
+MOST_ENTRIES = 1000  # JAX looks at every entry each time that it adds one
 
 
 def use_compile_cache() -> None:
-    """Keep compiled programs in the cache folder, dropping the least recently used above 1 GiB.
+    """Keep compiled programs in the cache folder, dropping the least recently used above 1 GiB or 1,000.
 
     A cache that you have configured yourself, through JAX's own settings, is left as it is.
     """
@@ -27,9 +30,26 @@ def use_compile_cache() -> None:
     if not usable:
         logging.getLogger("rpe_jax").info("Compiled programs are not cached: %s is not writable.", folder)
         return
+    with contextlib.suppress(OSError):  # another process is tidying too
+        _tidy(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", MOST_BYTES)
     # Building a model runs many small programs, and together they take seconds to compile.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A damaged entry or a full disk costs a compilation, and nothing else.
     warnings.filterwarnings("ignore", message="Error (reading|writing) persistent compilation cache")
+
+
+def _tidy(folder: Path) -> None:
+    """Drop the oldest entries beyond the limit, and those whose writer died.
+
+    JAX writes `KEY-cache` and then `KEY-atime`. If the second is missing, it never adds another entry.
+    """
+    names = {path.name for path in folder.iterdir()}
+    keys = {name.removesuffix("-cache") for name in names if name.endswith("-cache")}
+    whole = [key for key in keys if f"{key}-atime" in names]
+    if len(whole) > MOST_ENTRIES:
+        whole = sorted(whole, key=lambda key: (folder / f"{key}-atime").stat().st_mtime_ns)[-MOST_ENTRIES:]
+    for key in keys.difference(whole):
+        (folder / f"{key}-cache").unlink(missing_ok=True)
+        (folder / f"{key}-atime").unlink(missing_ok=True)

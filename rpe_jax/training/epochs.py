@@ -1,5 +1,6 @@
 """Training and evaluation an epoch at a time, for a loop of your own."""
 
+import inspect
 from typing import Literal
 
 import jax
@@ -77,6 +78,13 @@ def trainer_for(
     if not isinstance(optimizer, nnx.Optimizer):
         raise UsageError("optimizer must be an nnx.Optimizer, such as nnx.Optimizer(model, tx, wrt=nnx.Param).")
     _require_batch_size(batch_size)
+    _require_trainable(model)
+    if not 0 <= label_smoothing < 1:
+        raise UsageError(f"label_smoothing must be at least 0 and below 1, got {label_smoothing}.")
+    if not 0 <= seed < 2**32:
+        raise UsageError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
+    if augmentation and augmentation.moves_pixels and dataset.train.positions is not None:
+        raise UsageError("crop_padding and flip apply to images, but this data is tokens. Leave them out.")
     return Trainer(
         model,
         optimizer.tx,
@@ -97,6 +105,24 @@ def evaluator_for(model: nnx.Module, dataset: Dataset, batch_size: int, devices:
     _require_batch_size(batch_size)
     preprocessing = Preprocessing.of(dataset)
     return Evaluator(model, dataset.train, batch_size=batch_size, preprocessing=preprocessing, mesh=make_mesh(devices))
+
+
+def _require_trainable(model: nnx.Module) -> None:
+    """The compiled step updates parameters only, so any other state would silently stand still."""
+    name = type(model).__name__
+    try:
+        inspect.signature(model.__call__).bind("inputs", "positions", mask=None, key=None)  # pyright: ignore
+    except (AttributeError, TypeError):
+        raise UsageError(
+            f"Training calls model(inputs, positions, mask=, key=), which {name} does not accept. Give its __call__ "
+            "those arguments: positions and mask are None for images, and key has a dropout key for each example."
+        ) from None
+    for _, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.BatchStat) or (isinstance(node, nnx.Dropout) and node.rate and node.rngs is not None):
+            raise UsageError(
+                f"{name} holds a {type(node).__name__}, whose state this training step would not advance. Use a norm "
+                "without running statistics, and draw dropout masks from the call's key."
+            )
 
 
 def _require_batch_size(batch_size: int) -> None:

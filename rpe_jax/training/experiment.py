@@ -1,6 +1,7 @@
 """A whole run: configuration and data in, a folder out. Running it again resumes it."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import logging
@@ -19,7 +20,7 @@ from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.training.config import ExperimentConfig
 from rpe_jax.training.curves import draw_curves
 from rpe_jax.training.devices import describe_device, make_mesh
-from rpe_jax.training.hosts import from_leader, is_leader, on_any_host
+from rpe_jax.training.hosts import from_leader, is_leader, together, watching_hosts
 from rpe_jax.training.loop import Loop
 from rpe_jax.training.monitor import Monitor, require_tensorboard
 from rpe_jax.training.plan import Plan, check_names, differences, make_plan, requested_options
@@ -49,44 +50,65 @@ def run_experiment(
         RunError: the loss is not finite, or the disk is full.
         KeyboardInterrupt: at SIGINT or SIGTERM, after a checkpoint.
     """
-    check_names(config)
-    if config.tensorboard:
-        require_tensorboard()
-    mesh = make_mesh(config.devices)
-    stored = None if config.out is None else from_leader(RunFolder(config.out).config)
-    if dataset is None:
-        # A run that began on the fallback for the default data goes on with it.
-        same = stored is not None and stored.get("requested") == requested_options(config)
-        name = stored["dataset"]["name"] if stored is not None and same and config.data is None else config.data
-        dataset = load_dataset(name, data_dir=config.data_dir, validation_fraction=config.validation_fraction)
-    plan = make_plan(config, dataset)
+    with watching_hosts():
+        return _run(config, dataset, progress)
+
+
+def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> dict[str, Any]:
+    stored = from_leader(lambda: None if config.out is None else RunFolder(config.out).config())
+    with together():
+        check_names(config)
+        if config.tensorboard:
+            require_tensorboard()
+        mesh = make_mesh(config.devices)
+        dataset = _load(config, stored) if dataset is None else dataset
+        plan = make_plan(config, dataset)
+    leader = from_leader(lambda: _as_json(plan.to_json()))
+    with together():
+        if lines := differences(leader, _as_json(plan.to_json())):
+            raise UsageError(f"Every host needs the options and the data of process 0: {'; '.join(lines)}.")
     folder = RunFolder(default_folder(plan) if config.out is None else config.out)
 
     def finished() -> dict[str, Any] | None:
         nonlocal plan
         if (record := from_leader(folder.config)) is None:
             return None
-        plan = _agreed_plan(record, plan, config, folder)
+        with together():
+            plan = _agreed_plan(record, plan, config, folder)
         if result := from_leader(folder.result):
             logger.info("The run in %s has already finished.", folder.path)
         return result and result | {"run": str(folder.path)}
 
     if result := finished():  # before the lock, so that a read-only folder answers too
         return result
-    jax.eval_shape(lambda: jax.tree.leaves(plan.build_model()))  # refuses bad sizes before anything is written
-    leader = from_leader(lambda: _as_json(plan.to_json()))
-    if on_any_host(bool(lines := differences(leader, _as_json(plan.to_json())))):
-        raise UsageError(f"Every host needs the options and the data of process 0. {'; '.join(lines)}")
     with contextlib.ExitStack() as held:
         from_leader(folder.require_free)
         from_leader(lambda: held.enter_context(folder.locked()))
         if result := finished():
             return result
+        # Options that fail as the model is built or compiled must not claim the folder against mended ones.
+        loop = _compiled(Loop(plan, dataset, folder, mesh))
         record = plan.to_json() | {"requested": requested_options(config), "versions": _versions()}
         from_leader(lambda: folder.write_config(record) if folder.config() is None else None)
-        loop = Loop(plan, dataset, folder, mesh)
         _train(loop, bar=progress, tensorboard=config.tensorboard)
         return _finish(loop)
+
+
+def _load(config: ExperimentConfig, stored: dict[str, Any] | None) -> Dataset:
+    name = config.data
+    if name is None and stored is not None and _same_request(stored, config):
+        # A run that began on the default data, or on its fallback, goes on with it.
+        name = stored["dataset"].get("name") if isinstance(stored.get("dataset"), dict) else None
+    return load_dataset(name, data_dir=config.data_dir, validation_fraction=config.validation_fraction)
+
+
+def _same_request(record: dict[str, Any], config: ExperimentConfig) -> bool:
+    """Whether the user set the same options then. Those added since count only if they are set now."""
+    if not isinstance(then := record.get("requested"), dict):
+        return False
+    defaults = {field.name: field.default for field in dataclasses.fields(config)}
+    now = {name: value for name, value in requested_options(config).items() if name in then or value != defaults[name]}
+    return then == _as_json(now)
 
 
 def default_folder(plan: Plan) -> Path:
@@ -102,7 +124,9 @@ def _agreed_plan(record: dict[str, Any], plan: Plan, config: ExperimentConfig, f
     with contextlib.suppress(UsageError):  # another run's own encoding is compared as text, not imported
         old = _as_json(stored_plan(record, folder, config.encoding).to_json())
     # The same request is the same run, even if presets have changed since, as long as the data has not.
-    same_request = record.get("requested") == requested_options(config)
+    same_request = _same_request(record, config)
+    if same_request:
+        stored_plan(record, folder, config.encoding)  # a damaged file is reported as such, not as a difference
     compared = ["dataset"] if same_request else [name for name in new if name not in ("encoding", "preset")]
     if lines := differences({name: old.get(name) for name in compared}, {name: new[name] for name in compared}):
         if any(line.startswith("model.encoding") for line in lines) and old.get("encoding") != new["encoding"]:
@@ -124,15 +148,21 @@ def _versions() -> dict[str, str]:
     return {"rpe_jax": rpe_jax.__version__, "jax": jax.__version__, "python": platform.python_version()}
 
 
-def _train(loop: Loop, *, bar: bool, tensorboard: bool) -> None:
+def _compiled(loop: Loop) -> Loop:
     plan, first = loop.plan, loop.progress.step
     verb = f"Resuming, after step {first}," if first else "Training"
     logger.info(
         "%s %s on %s: %d steps, in %s", verb, plan.encoding, plan.dataset.name, plan.total_steps, loop.folder.path
     )
+    if first < plan.total_steps:
+        loop.trainer.compiled(loop.trainer.feeding.steps)  # before signals are caught: there is nothing to save yet
+    return loop
+
+
+def _train(loop: Loop, *, bar: bool, tensorboard: bool) -> None:
+    plan, first = loop.plan, loop.progress.step
     if first == plan.total_steps:
         return
-    loop.trainer.compiled(loop.trainer.feeding.steps)  # before signals are caught: until now there is nothing to save
     events = loop.folder.path / "tensorboard" if tensorboard and is_leader() else None
     with (
         stop_requests() as stop,

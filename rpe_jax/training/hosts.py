@@ -1,7 +1,9 @@
 """Several hosts in one run. Process 0 alone reads and writes the run folder, so no shared disk is needed."""
 
+import contextlib
 import pickle
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
@@ -22,10 +24,16 @@ def join_hosts(coordinator: str, num_processes: int, process_id: int) -> None:
         process_id: this one's number, from 0.
     """
     host, _, port = coordinator.rpartition(":")
-    if not host or not port.isdigit():
-        raise UsageError(f"The coordinator's address must be host:port, got {coordinator!r}.")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise UsageError(f"The coordinator's address must be host:port, with a port up to 65535; got {coordinator!r}.")
+    if num_processes < 1:
+        raise UsageError(f"num_processes must be at least 1, got {num_processes}.")
     if not 0 <= process_id < num_processes:
         raise UsageError(f"process_id must be between 0 and {num_processes - 1}, got {process_id}.")
+    if process_id == 0:
+        _require_free_address(host, int(port))
+    # That service would catch SIGTERM and then do nothing. A run saves and stops by itself.
+    jax.config.update("jax_enable_preemption_service", False)
     # Cluster detection would query cloud metadata services. Everything that it could find is given.
     jax.distributed.initialize(
         coordinator,
@@ -34,6 +42,17 @@ def join_hosts(coordinator: str, num_processes: int, process_id: int) -> None:
         cluster_detection_method="deactivate",
         coordinator_bind_address=coordinator,
     )
+
+
+def _require_free_address(host: str, port: int) -> None:
+    """JAX crashes the process if it cannot listen, so try first."""
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        raise UsageError(
+            f"Process 0 cannot listen at {host}:{port}: {error.strerror}. Give its own address, and a free port."
+        ) from error
 
 
 def is_leader() -> bool:
@@ -57,6 +76,32 @@ def from_leader(action: Callable[[], T]) -> T:
     if error is not None:
         raise error
     return result
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """If the block fails in one process, fail in all, so that none waits for it. The block must not communicate."""
+    try:
+        yield
+    except (UsageError, RunError):
+        on_any_host(True)
+        raise
+    if on_any_host(False):
+        raise UsageError("Another process of this run has stopped at an error. Its output names the cause.")
+
+
+@contextlib.contextmanager
+def watching_hosts() -> Iterator[None]:
+    """Explain the error with which a process learns that another has died."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not any(library in str(error) for library in ("Gloo", "NCCL")):
+            raise
+        raise RunError(
+            f"The exchange with the run's other processes failed ({str(error).splitlines()[0]}). What was saved is "
+            "intact. Start all of them again to go on."
+        ) from error
 
 
 def on_any_host(flag: bool) -> bool:

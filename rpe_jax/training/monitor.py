@@ -5,8 +5,9 @@ import datetime
 import importlib.util
 import logging
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -15,6 +16,7 @@ from rpe_jax._errors import UsageError
 
 logger = logging.getLogger("rpe_jax")
 _SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_FLUSHES = 10
 
 
 def require_tensorboard() -> None:
@@ -45,22 +47,19 @@ class Monitor(contextlib.ExitStack):
         )
         self.task = self.bar.add_task("training", total=total, completed=first)
         self.start = self.last_line = time.monotonic()
-        self.writer: Any = None
+        self.events: _Events | None = None
 
     def __enter__(self) -> Self:
+        if self.tensorboard is not None:
+            self.events = self.enter_context(contextlib.closing(_Events(self.tensorboard, self.first + 1)))
         if not self.bar.disable:
             self.enter_context(self.bar)
-        if self.tensorboard is not None:
-            from tensorboardX import SummaryWriter
-
-            # Steps after the checkpoint are about to be taken again, so hide their earlier events.
-            self.writer = self.enter_context(SummaryWriter(str(self.tensorboard.absolute()), purge_step=self.first + 1))
         return self
 
     def stepped(self, step: int, loss: float) -> None:
         self.bar.update(self.task, completed=step, description=f"loss {loss:.3f}")
-        if self.writer is not None:
-            self.writer.add_scalar("train/loss", loss, step)
+        if self.events is not None:
+            self.events.scalar("train/loss", loss, step)
         if self.bar.disable and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
             self._line(f"step {step} of {self.total}: loss {loss:.3f}", step)
 
@@ -69,9 +68,9 @@ class Monitor(contextlib.ExitStack):
         if row["validation_accuracy"] is not None:
             text += f", validation accuracy {row['validation_accuracy']:.2%}"
         self._line(text, row["step"])
-        for name in ("train_accuracy", "validation_loss", "validation_accuracy") if self.writer is not None else ():
-            if row[name] is not None:
-                self.writer.add_scalar(name.replace("_", "/"), row[name], row["step"])
+        for name in ("train_accuracy", "validation_loss", "validation_accuracy"):
+            if self.events is not None and row[name] is not None:
+                self.events.scalar(name.replace("_", "/"), row[name], row["step"])
 
     def _line(self, text: str, step: int) -> None:
         self.last_line = time.monotonic()
@@ -79,3 +78,48 @@ class Monitor(contextlib.ExitStack):
             left = (self.last_line - self.start) / (step - self.first) * (self.total - step)
             text += f", about {datetime.timedelta(seconds=round(left))} left"
         logger.info("%s", text)
+
+
+class _Events:
+    """A TensorBoard event file. Unlike `SummaryWriter`, it has no thread that a failed write could end."""
+
+    def __init__(self, folder: Path, first: int) -> None:
+        from tensorboardX.proto import event_pb2
+        from tensorboardX.record_writer import RecordWriter
+
+        self.folder, self.protocol, self.failed = folder, cast(Any, event_pb2), False
+        self.file: Any = None
+        with self._writing():
+            folder.mkdir(exist_ok=True)
+            self.file = RecordWriter(str(folder.absolute() / f"events.out.tfevents.{time.time_ns()}"))
+        self._write(file_version="brain.Event:2")
+        # Steps after the checkpoint are about to be taken again, so hide their earlier events.
+        self._write(step=first, session_log={"status": "START"})
+        self.flushed = time.monotonic()
+
+    def scalar(self, name: str, value: float, step: int) -> None:
+        self._write(step=step, summary={"value": [{"tag": name, "simple_value": value}]})
+        if not self.failed and time.monotonic() - self.flushed > _SECONDS_BETWEEN_FLUSHES:
+            with self._writing():
+                self.file.flush()
+            self.flushed = time.monotonic()
+
+    def close(self) -> None:
+        if self.file is not None:
+            with self._writing():
+                self.file.close()
+
+    def _write(self, **fields: Any) -> None:
+        if not self.failed:
+            with self._writing():
+                self.file.write(self.protocol.Event(wall_time=time.time(), **fields).SerializeToString())
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A lost log is no reason to lose a run, or to leave other hosts waiting."""
+        try:
+            yield
+        except OSError as error:
+            if not self.failed:
+                logger.warning("The TensorBoard log in %s is incomplete: %s.", self.folder, error.strerror or error)
+            self.failed = True

@@ -19,7 +19,7 @@ class RunFolder:
     """`config.json`, `metrics.jsonl`, `checkpoints/`, `curves.png` and, written last, `result.json`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises at a name like ~draft
         self.checkpoints = self.path / "checkpoints"
 
     def config(self) -> dict[str, Any] | None:
@@ -73,7 +73,10 @@ class RunFolder:
         """Refuse to start a run among files that are not a run's. Hidden files do not count."""
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file. A run needs a folder of its own.")
-        names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
+        try:
+            names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
+        except OSError as error:
+            raise UsageError(f"Cannot read {self.path}: {error.strerror}. Choose another folder.") from error
         others = sorted(name for name in names if not name.startswith(".") and not name.endswith(PARTIAL))
         if others and "config.json" not in others:
             raise UsageError(
@@ -82,9 +85,13 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Create the folder, and hold it against other processes. The lock ends with the process, however it dies."""
+        """Create the folder, and hold it against other processes. The lock ends with the process, however it dies.
+
+        If the block fails before it has written anything, the folders that were created are removed again.
+        """
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:
+            created = [path for path in (self.path, *self.path.parents) if not path.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
         except filelock.Timeout:
@@ -95,5 +102,12 @@ class RunFolder:
             raise UsageError(f"Cannot write in {self.path}: {error.strerror}. Choose another folder.") from error
         try:
             yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                if [path.name for path in self.path.iterdir()] == [".lock"]:
+                    (self.path / ".lock").unlink()
+                    for path in created:
+                        path.rmdir()
+            raise
         finally:
             lock.release()

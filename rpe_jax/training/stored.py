@@ -12,7 +12,7 @@ from rpe_jax._errors import UsageError
 from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.encodings.names import named_modules, resolve_encoding
 from rpe_jax.nn import VisionTransformer
-from rpe_jax.training.checkpoints import DamagedCheckpoint, load_checkpoint, saved_steps
+from rpe_jax.training.checkpoints import Checkpoint, DamagedCheckpoint, load_checkpoint, saved_steps
 from rpe_jax.training.loop import matching
 from rpe_jax.training.plan import Plan
 from rpe_jax.training.run_folder import RunFolder
@@ -61,22 +61,14 @@ def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None)
     if (record := folder.config()) is None:
         raise UsageError(f"{folder.path} is not a run folder: it has no config.json. Name the folder that train wrote.")
     plan = stored_plan(record, folder, encoding)
-    if encoding is not None and not named_modules(encoding):
-        asked, used = resolve_encoding(encoding, ""), resolve_encoding(plan.encoding, "")
-        if asked not in (used, plan.model.encoding):
-            raise UsageError(f"This run was trained with {plan.encoding}, not {encoding}. Leave the encoding out.")
+    if encoding is not None and not _describes(encoding, plan):
+        raise UsageError(f"This run was trained with {plan.encoding}, not {encoding}. Leave the encoding out.")
     steps = saved_steps(folder.checkpoints)
     finished = (folder.path / "result.json").exists()
     if not steps and not finished:
         raise UsageError(f"{folder.path} has no checkpoint yet. Run its training command again.")
-    step = plan.total_steps if finished else steps[-1]
-    try:
-        checkpoint = load_checkpoint(folder.checkpoints, step)
-    except DamagedCheckpoint as error:
-        mend = "Delete result.json and run" if finished else "Run"
-        raise UsageError(
-            f"{error} {mend} the training command again: it goes on from an earlier checkpoint."
-        ) from error
+    checkpoint = _newest(folder, [plan.total_steps] if finished else steps, finished)
+    step = checkpoint.progress["step"]
     if step < plan.total_steps:
         logger.warning("This run is unfinished: using step %d of %d.", step, plan.total_steps)
     model = plan.build_model()
@@ -87,11 +79,36 @@ def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None)
     return StoredRun(folder, plan, model, step)
 
 
+def _describes(spec: str, plan: Plan) -> bool:
+    """Whether a spec is the run's encoding, or names its modules. It imports nothing that only the run names."""
+    if named := named_modules(spec):
+        return named <= named_modules(str(plan.model.encoding))
+    asked = resolve_encoding(spec, "")
+    return asked == plan.model.encoding or (
+        not named_modules(plan.encoding) and asked == resolve_encoding(plan.encoding, "")
+    )
+
+
+def _newest(folder: RunFolder, steps: list[int], finished: bool) -> Checkpoint:
+    """The last of these steps that is intact. Unlike training, this leaves the folder as it is."""
+    try:
+        return load_checkpoint(folder.checkpoints, steps[-1])
+    except DamagedCheckpoint as error:
+        if len(steps) > 1:
+            logger.warning("%s", error)
+            return _newest(folder, steps[:-1], finished)
+        mend = "Delete result.json and run" if finished else "Run"
+        raise UsageError(f"{error} {mend} the training command again: it goes on from what is intact.") from error
+
+
 def stored_plan(record: dict[str, Any], folder: RunFolder, encoding: str | None) -> Plan:
     """The plan in a folder's `config.json`."""
+    known = {"format_version", "requested", "versions", *(field.name for field in dataclasses.fields(Plan))}
     try:
+        if unknown := record.keys() - known:
+            raise KeyError(min(unknown))
         return Plan.from_json(record, named=[encoding])
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise UsageError(
             f"{folder.path / 'config.json'} has an option missing or one that this rpe_jax does not know ({error}). "
             "Restore the file, or upgrade rpe_jax."
