@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from jax.typing import ArrayLike
 
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import normalise_fields
@@ -44,6 +45,10 @@ class Change:
             raise UsageError(f"seed must be between 0 and 2**32 - 1, got {self.shuffle}.")
         if self.resolution is not None and min(self.resolution) < 1:
             raise UsageError(f"A resolution is (height, width) in pixels, both at least 1; got {self.resolution}.")
+
+    def translate(self, positions: ArrayLike) -> np.ndarray:
+        """These coordinates, with the offset added."""
+        return np.asarray(positions) + np.array(self.offset or 0, np.float32)
 
 
 UNCHANGED = Change()

@@ -41,7 +41,7 @@ def attention_maps(subject: OwnSubject, split: Split) -> "Figure":
     rows, query, has_class = np.asarray(seen.row[0]), int(seen.query[0]), subject.config.pool == "class"
     title = "Attention of the marked token in the first example\n"
     title += "(the stronger the red, the more weight; each head has its own scale)"
-    figure, panels = _panels(*rows.shape[:2], title, (1.8, 1.7))
+    figure, panels = _panels(rows.shape[0], rows.shape[1], title, (1.8, 1.7))
     for (layer, head), axes in np.ndenumerate(panels):
         marked = None if has_class and layer == len(rows) - 1 else query
         if subject.images:
@@ -71,6 +71,10 @@ def _over_tokens(axes: Any, example: Split, weights: np.ndarray, query: int | No
     axes.scatter(x[real], y[real], c=weights[real], cmap="Reds", vmin=0, edgecolors="grey", linewidths=0.5)
     if query is not None:
         axes.plot(x[query], y[query], "+", color="tab:blue", markersize=12)
+    if places.shape[1] > 1:
+        axes.invert_yaxis()  # as in an image
+    else:
+        axes.set_ylim(0, 1.1)
     axes.tick_params(labelsize=7)
 
 
@@ -89,7 +93,7 @@ def logit_offsets(subject: OwnSubject, split: Split) -> "Figure":
         panels[0, 0].set_ylabel("logit")
         figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
         return figure
-    figure, panels = _panels(*logits.shape[:2], title, (1.8, 1.7), sharex=True, sharey=True)
+    figure, panels = _panels(logits.shape[0], logits.shape[1], title, (1.8, 1.7), sharex=True, sharey=True)
     edge = centres[-1] + (centres[1] - centres[0]) / 2
     for layer, row in enumerate(panels):
         most = np.nanmax(np.abs(logits[layer])) or 1

@@ -7,16 +7,15 @@ from rpe_jax.diagnostics.changes import NotApplicable
 from rpe_jax.encodings.composition import Chain
 from rpe_jax.encodings.rotary import Rotary
 from rpe_jax.nn import PositionalModule, VisionTransformer
+from rpe_jax.nn.placement import parts_of
 
 
 def rotary_frequencies(model: VisionTransformer) -> Float[np.ndarray, "layers heads pairs coords"]:
     """Omega, in radians a unit of position. An encoding that layers or heads share has one entry for them all."""
     layers = []
     for module in _modules(model):
-        chained = isinstance(module.encoding, Chain)
-        parts = (
-            zip(module.encoding.parts, module.params, strict=True) if chained else [(module.encoding, module.params)]
-        )  # pyright: ignore
+        each = module.params if isinstance(module.encoding, Chain) else [module.params]
+        parts = zip(parts_of(module.encoding), each, strict=True)
         if turns := [np.asarray(part.frequencies(params)) for part, params in parts if isinstance(part, Rotary)]:
             pairs = max(turn.shape[1] for turn in turns)  # chained rotations turn the same pairs, so their angles add
             layers.append(sum(np.pad(turn, ((0, 0), (0, pairs - turn.shape[1]), (0, 0))) for turn in turns))

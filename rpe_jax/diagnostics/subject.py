@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -14,7 +15,7 @@ from rpe_jax._errors import UsageError
 from rpe_jax.data import Split
 from rpe_jax.diagnostics import programs
 from rpe_jax.diagnostics.changes import Change, NotApplicable, extent, shift_pixels, shuffle_patches, shuffle_tokens
-from rpe_jax.functional import Positions
+from rpe_jax.functional import grid_positions
 from rpe_jax.nn import VisionTransformer
 from rpe_jax.nn.neighbourhood import Neighbourhood
 from rpe_jax.nn.placement import Placement, parts_of
@@ -39,7 +40,7 @@ class Subject:
         self.images, self.masked = split.positions is None, split.mask is not None
         self.extent = None if self.images else extent(split)
         try:
-            self.moments = np.float32([np.broadcast_to(moment, self.shape[-1:]) for moment in (mean, std)])
+            self.moments = np.array([np.broadcast_to(moment, self.shape[-1:]) for moment in (mean, std)], np.float32)
         except ValueError:
             raise UsageError(f"mean and std must be numbers, or one for each of {self.shape[-1]} channels.") from None
         if not (np.isfinite(self.moments).all() and np.all(np.asarray(std) > 0)):
@@ -107,15 +108,13 @@ class Subject:
         return shift_pixels(batch.inputs, *change.pixels) if change.pixels else batch.inputs
 
     def logits(self, batch: Split, change: Change, rng: np.random.RandomState) -> Any:
-        """The logits of one batch, perhaps not yet computed."""
+        """The logits of one batch, perhaps not yet computed, and perhaps with spare rows at the end."""
         inputs = programs.prepare(self.inputs(batch, change, rng), self.moments, change.resolution)
         if batch.positions is not None:
-            positions = batch.positions + np.float32(change.offset or 0)
+            positions = change.translate(batch.positions)
             return self.model(inputs, positions, mask=batch.mask) if self.masked else self.model(inputs, positions)
         if change.offset:
-            return self.model(
-                inputs, np.asarray(Positions.for_grid(*self.patches()).values) + np.float32(change.offset)
-            )
+            return self.model(inputs, change.translate(grid_positions(*self.patches())))
         try:
             return self.model(inputs)
         except (TypeError, ValueError) as error:
@@ -180,20 +179,20 @@ class OwnSubject(Subject):
         """Where the tokens of this batch are."""
         if batch.positions is None:
             return self._place_grid(change)
-        positions = batch.positions + np.float32(change.offset or 0)
-        return _limited(self.model._place(batch.inputs.shape, positions, batch.mask, measure=True), change, batch.mask)
+        positions = change.translate(batch.positions)
+        mask = None if batch.mask is None else jnp.asarray(batch.mask)
+        return _limited(self.model._place(batch.inputs.shape, positions, mask, measure=True), change, batch.mask)
 
     def _place_grid(self, change: Change) -> Placement:
         if change not in self._shared:
             shape = (1, *(change.resolution or self.shape[:2]), self.shape[2])
             placed = (self.model.rescaled() if change.rescaled else self.model)._place(shape, None, None, measure=True)
-            moved = jax.tree.map(lambda values: np.asarray(values) + np.float32(change.offset or 0), placed[:2])
-            self._shared[change] = _limited(Placement(*moved, placed.neighbourhood), change, None)
+            first, later = jax.tree.map(change.translate, placed[:2])
+            self._shared[change] = _limited(Placement(first, later, placed.neighbourhood), change, None)
         return self._shared[change]
 
     def logits(self, batch: Split, change: Change, rng: np.random.RandomState) -> Any:
-        real = len(batch)
-        batch = batch.take(np.minimum(np.arange(self.batch_size(change.resolution)), real - 1))
+        batch = batch.take(np.minimum(np.arange(self.batch_size(change.resolution)), len(batch) - 1))
         arguments = programs.Batch(self.inputs(batch, change, rng), self.place(batch, change), batch.mask)
         program = programs.logits_program(self.blueprint, change.resolution, self.mesh)
         return program(self._replicas, self.moments, arguments)

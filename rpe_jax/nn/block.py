@@ -1,5 +1,7 @@
 """The pre-norm transformer block, with one slot for a token mixer and one for a channel mixer."""
 
+from typing import Any
+
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -46,13 +48,13 @@ class TransformerEncoderBlock(nnx.Module):
     ) -> None:
         require_choice("token mixer", token_mixer, TOKEN_MIXERS)
         require_choice("channel mixer", channel_mixer, CHANNEL_MIXERS)
+        make_token_mixer: Any = TOKEN_MIXERS[token_mixer]
+        make_channel_mixer: Any = CHANNEL_MIXERS[channel_mixer]
         hidden = max(1, round(mlp_ratio * embed_dim))
         self.token_norm = LayerNorm(embed_dim, epsilon=norm_epsilon)
-        self.token_mixer = TOKEN_MIXERS[token_mixer](
-            embed_dim, num_heads, positional=positional, dtype=dtype, rngs=rngs
-        )
+        self.token_mixer = make_token_mixer(embed_dim, num_heads, positional=positional, dtype=dtype, rngs=rngs)
         self.channel_norm = LayerNorm(embed_dim, epsilon=norm_epsilon)
-        self.channel_mixer = CHANNEL_MIXERS[channel_mixer](embed_dim, hidden, dropout=dropout, dtype=dtype, rngs=rngs)
+        self.channel_mixer = make_channel_mixer(embed_dim, hidden, dropout=dropout, dtype=dtype, rngs=rngs)
         self.dropout, self.stochastic_depth = dropout, stochastic_depth
         self.deterministic = False
         require_rates(dropout=dropout, stochastic_depth=stochastic_depth)

@@ -13,6 +13,7 @@ from rpe_jax.nn import ModelConfig, VisionTransformer, attend
 from rpe_jax.nn import neighbourhood as module
 from rpe_jax.nn.neighbourhood import Neighbourhood
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 SMALL = {"img_size": (6, 8), "patch_size": 2, "in_channels": 1, "num_classes": 3, "embed_dim": 8, "depth": 1}
 IMAGES = np.random.default_rng(0).normal(size=(2, 6, 8, 1)).astype(np.float32)
 
