@@ -25,7 +25,7 @@ class PatchEmbedding(nnx.Module):
         self.patch_size, self.in_channels = patch_size, in_channels
         self.projection = Dense(patch_size * patch_size * in_channels, embed_dim, dtype=dtype, rngs=rngs)
 
-    def grid(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """The rows and columns of patches in a batch of this shape."""
         if len(shape) != 4 or shape[-1] != self.in_channels:
             raise UsageError(
@@ -36,7 +36,7 @@ class PatchEmbedding(nnx.Module):
 
     def __call__(self, images: Float[ArrayLike, "batch height width channels"]) -> Float[Array, "batch tokens dim"]:
         images, size = jnp.asarray(images), self.patch_size
-        rows, columns = self.grid(images.shape) or ()
+        rows, columns = self.grid(images.shape)
         patches = images.reshape(-1, rows, size, columns, size * self.in_channels).swapaxes(2, 3)
         return self.projection(patches.reshape(-1, rows * columns, size * size * self.in_channels))
 
