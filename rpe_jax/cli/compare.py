@@ -1,8 +1,10 @@
 """`rpe-jax compare`."""
 
+import contextlib
 import dataclasses
 import datetime
 import logging
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -63,9 +65,12 @@ def study_config(arguments: Arguments) -> StudyConfig:
 def run(arguments: Arguments) -> int:
     config = study_config(arguments)
     if arguments.dry_run:
-        (print_json if arguments.json else _print_estimate)(dry_run(config))
+        with contextlib.redirect_stdout(sys.stderr):
+            estimate = dry_run(config)
+        (print_json if arguments.json else _print_estimate)(estimate)
         return 0
-    plan = run_study(config, None, progress=True)
+    with contextlib.redirect_stdout(sys.stderr):  # a user's own encoding may print as it is imported
+        plan = run_study(config, None, progress=True)
     show(Report(plan.folder.path), "json" if arguments.json else "table")
     if missing := plan.pending():
         logger.warning("Runs that failed or could not start: %d. The same command tries them again.", len(missing))

@@ -8,7 +8,7 @@ from rpe_jax.study.tables import Table
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2127; background: #fff; margin: 0; }
-main { max-width: 62rem; margin: 0 auto; padding: 1rem 1rem 3rem; overflow-wrap: anywhere; }
+main { max-width: 72rem; margin: 0 auto; padding: 1rem 1rem 3rem; overflow-wrap: anywhere; }
 h1 { font-size: 1.6rem; margin-bottom: .4rem; }
 h2 { font-size: 1.15rem; margin: 2.2rem 0 .5rem; }
 .lead { font-size: 1.05rem; }

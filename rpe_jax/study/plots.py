@@ -180,8 +180,8 @@ def _sparsity(series: list[Series], baseline: Group) -> Figure | None:
         means = [100 * each.row["mean_accuracy"] for each in members]
         halves = [_half(each.row["mean_accuracy"], each.row["accuracy_interval"]) or np.nan for each in members]
         first, errors = members[0], None if np.isnan(halves).all() else halves
-        name = "sparse-cayley" if len(lines) == 1 else f"as {first.name}"
-        axes.errorbar(fractions, means, yerr=errors, marker=first.marker, color=first.colour, capsize=3, label=name)
+        name, colour = ("sparse-cayley", _NEUTRAL) if len(lines) == 1 else (f"as {first.name}", first.colour)
+        axes.errorbar(fractions, means, yerr=errors, marker=first.marker, color=colour, capsize=3, label=name)
     references = [s for s in series if s.group is baseline or s.row["encoding"] in ("cayley", "rope-mixed")]
     for each in [each for each in references if not _fraction(each)][:4]:
         axes.axhline(100 * each.row["mean_accuracy"], color=each.colour, linestyle=":", label=each.name)

@@ -64,7 +64,7 @@ def _accuracy(summary: Summary) -> Table:
     note = (
         "Differences are in points, variant minus baseline, paired by seed. Intervals are 95% t intervals over seeds, "
         "uncorrected, and one seed has none. The verdict follows Holm's p at 0.05. Detectable is the true difference "
-        "that this many seeds would find 80% of the time."
+        "that this many seeds would find 80% of the time, with the correction."
     )
     if any(variant["constant"] for variant in variants):
         note += " Where all seeds gave one difference, p is taken as if one seed had differed by one test example."

@@ -1,0 +1,71 @@
+import json
+import sys
+
+import pytest
+import tyro
+
+from rpe_jax.cli import compare, main
+from rpe_jax.study import worker
+from tests.data.files import write_mnist
+from tests.study.made_up import TINY
+
+MODULE = """
+import rpe_jax
+
+print("a stray line")
+
+class Nothing(rpe_jax.Encoding):
+    pass
+"""
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setattr("rpe_jax.study.plots.draw_figures", lambda *_: {})  # tests/study draws them
+    write_mnist(tmp_path / "data/mnist", train=100, size=(8, 8))
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
+    return ["compare", "--data=mnist", "--data-dir=data", "--out=study", "--max-steps=3", "--workers=1", *flags]
+
+
+def test_a_study_with_a_sweep_probes_tensorboard_and_an_encoding_of_ones_own(command, tmp_path, capfd, monkeypatch):
+    pytest.importorskip("tensorboardX")
+    (tmp_path / "my_own.py").write_text(MODULE)
+    monkeypatch.delitem(sys.modules, "my_own", raising=False)
+    command += ["--encodings", "none", "my_own:Nothing", "--seeds=1", "--learning-rates", "0.01", "1e30", "--json"]
+    assert main([*command, "--tensorboard", "--probes"]) == 0
+    summary = json.loads(capfd.readouterr().out)
+    baseline, own = summary["variants"]
+    # Both are the same model, so pairing by seed leaves no difference at all.
+    assert (own["encoding"], own["seeds"], own["difference"]) == ("my_own:Nothing", 1, 0)
+    assert own["probes"]["attention distance"]["difference"] == 0 < own["probes"]["attention distance"]["mean"]
+    assert (baseline["learning_rate"], summary["timing"]) == (0.01, "interleaved")
+    assert [(row["run"][-7:], row["status"]) for row in summary["problems"]] == [("lr1e+30", "failed")] * 2
+    assert [json.loads(path.read_text())["test_accuracy"] for path in tmp_path.glob("study/sweep/*/*/result.json")] == [
+        None
+    ] * 2
+    assert all(b"train/loss" in next(run.glob("tensorboard/*")).read_bytes() for run in tmp_path.glob("study/runs/*/*"))
+
+    monkeypatch.setattr(worker.Worker, "__init__", lambda *_: pytest.fail("Nothing is new, so no worker should start."))
+    assert main([*command, "--probes"]) == 0
+    assert json.loads(capfd.readouterr().out) == summary
+    assert main([*command, "--seeds=2", "--dry-run"]) == 0
+    estimate = json.loads(capfd.readouterr().out)
+    assert [(run["seed"], run["steps"]) for run in estimate["runs"] if run["status"] == "to train"] == [(1, 3)] * 2
+
+
+def test_a_dry_run_writes_nothing_and_a_failed_run_sets_the_status(command, tmp_path, capsys):
+    command += ["--encodings=none", "--seeds=1", "--learning-rate=1e30"]
+    assert main([*command, "--dry-run"]) == 0
+    output = capsys.readouterr().out
+    assert "1 of 1 runs to do" in output and "unknown" not in output and not (tmp_path / "study").exists()
+    assert main(command) == 1
+    assert "The loss is nan" in capsys.readouterr().out
+
+
+def test_flags_beat_the_file_even_where_they_repeat_a_default(tmp_path):
+    (path := tmp_path / "a.toml").write_text("preset='reference'\nseeds=9\nprobes=true\ndepth=2\nencodings=['rope']")
+    arguments = tyro.cli(compare.Arguments, args=[str(path), "--preset=default", "--seeds=3", "--no-probes"])
+    config = compare.study_config(arguments)
+    assert (config.preset, config.seeds, config.probes, config.depth, config.timing) == ("default", 3, False, 2, True)
