@@ -1,7 +1,9 @@
 """`rpe-jax report`."""
 
 import dataclasses
+import io
 import logging
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +14,7 @@ from rich.text import Text
 from rpe_jax._errors import RunError, UsageError
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.study import Report
-from rpe_jax.study.tables import main_tables, probe_tables
+from rpe_jax.study.tables import main_tables, probe_tables, split_to_fit
 
 logger = logging.getLogger("rpe_jax")
 
@@ -51,14 +53,17 @@ def show(report: Report, form: str, out: Path | None = None) -> None:
         if out is not None:
             raise
         logger.warning("No files were written (%s). Name another folder with `rpe-jax report --out`.", error.__cause__)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may have characters that the locale lacks
     if form == "json":
         print_json(report.to_json())
     elif form == "table":
-        summary = report.to_json()
+        summary, console = report.to_json(), Console()
         for table in main_tables(summary) + probe_tables(summary):
-            print_table(table.title, table.headers, table.rows)
+            for part in split_to_fit(table, console.width) if console.is_terminal else [table]:
+                print_table(part.title, part.headers, part.rows)
             if table.note:
-                Console().print(Text(table.note, style="dim"), end="\n\n")
-        Console().print(Text(str(report)), soft_wrap=True)
+                console.print(Text(table.note, style="dim"), end="\n\n")
+        console.print(Text(str(report)), soft_wrap=True)
     else:
         print(getattr(report, f"to_{form}")(), end="")

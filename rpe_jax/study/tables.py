@@ -58,6 +58,28 @@ def probe_tables(summary: Summary) -> list[Table]:
     return tables + [Table("Skipped probes", ("Variant", "Probe", "Reason"), "lll", skipped)] * bool(skipped)
 
 
+def split_to_fit(table: Table, width: int) -> list[Table]:
+    """Parts of a table of numbers that fit a terminal without wrapping, each with the first column."""
+    if "r" not in table.align:
+        return [table]
+    widths = [3 + max(map(len, column)) for column in zip(table.headers, *table.rows, strict=True)]
+    widths[0] = min(widths[0], width // 2)
+    parts = [[0, 1]]
+    for index in range(2, len(widths)):
+        if sum(widths[each] for each in parts[-1]) + widths[index] > width:
+            parts.append([0])
+        parts[-1].append(index)
+    return [
+        Table(
+            table.title + ", continued" * bool(number),
+            tuple(table.headers[index] for index in part),
+            "".join(table.align[index] for index in part),
+            [tuple(row[index] for index in part) for row in table.rows],
+        )
+        for number, part in enumerate(parts)
+    ]
+
+
 def _accuracy(summary: Summary) -> Table:
     variants = summary["variants"]
     rows = [(v["label"], v | {"mean": v["mean_accuracy"], "interval": v["accuracy_interval"]}) for v in variants]

@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 
 import pytest
 
@@ -10,7 +12,9 @@ from tests.study.made_up import write_study
 @pytest.fixture
 def study(tmp_path, monkeypatch):
     monkeypatch.setattr("rpe_jax.study.plots.draw_figures", lambda *_: {})  # tests/study draws them
-    write_study(tmp_path / "study", [[0.5], [0.75]], encodings=["rope"], variants=[Variant("none", label="[/b] \x1b")])
+    write_study(
+        tmp_path / "study", [[0.5], [0.75]], encodings=["rope"], variants=[Variant("none", label="[/b] \x1b é")]
+    )
     return tmp_path / "study"
 
 
@@ -19,6 +23,14 @@ def test_the_table_and_the_files(study, capsys):
     output = capsys.readouterr().out
     assert all(part in output for part in ("[/b] \\x1b", "+25.00", "one seed cannot tell")) and "\x1b" not in output
     assert {path.suffix for path in (study / "report").iterdir()} == {".html", ".md", ".csv", ".tex", ".json"}
+
+
+def test_a_narrow_ascii_terminal_gets_whole_cells(study, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["report", str(study)]) == 0
+    assert all(part in terminal.buffer.getvalue() for part in (b"continued", b"one seed cannot tell", b"\\xe9"))
 
 
 def test_json_has_null_for_the_interval_of_one_seed(study, capsys):
@@ -34,7 +46,7 @@ def test_a_study_that_cannot_be_written_to_still_prints(study, tmp_path, capsys)
     printed = capsys.readouterr()
     assert "--out" in printed.err
     assert main(["report", str(study), "--out", str(tmp_path / "elsewhere")]) == 0
-    assert (tmp_path / "elsewhere/report.csv").read_text("utf-8") == printed.out
+    assert (tmp_path / "elsewhere/report.csv").read_text("utf-8-sig") == printed.out
 
 
 def test_a_folder_without_runs(tmp_path, capsys):
