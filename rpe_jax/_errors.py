@@ -18,6 +18,10 @@ class RunError(RuntimeError):
     """
 
 
+class Diverged(RunError):
+    """The loss or the weights are no longer finite."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """Build the error for a name that is not in a table, with the nearest match and all choices."""
     choices = list(known)

@@ -1,6 +1,7 @@
 """The `rpe-jax` command. Each subcommand is a module with an `Arguments` dataclass and a `run` function."""
 
 import importlib
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -36,5 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[0] not in COMMANDS:
         print(f"error: {unknown_name('command', words[0], COMMANDS)}", file=sys.stderr)
         return 2
-    command = importlib.import_module(f"{__name__}.{COMMANDS[words[0]][0]}")
+    try:
+        command = importlib.import_module(f"{__name__}.{COMMANDS[words[0]][0]}")
+    except KeyboardInterrupt:  # loading Flax takes long enough for a change of mind
+        return 128 + signal.SIGINT
     return run_command(f"rpe-jax {words[0]}", command.Arguments, command.run, words[1:])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 
 import rpe_jax.training
-from rpe_jax._errors import RunError, UsageError
+from rpe_jax._errors import Diverged, RunError, UsageError
 from rpe_jax._files import write_json
 from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.study.folder import FORMAT_VERSION, record_failure
@@ -59,7 +59,7 @@ class Outcome(NamedTuple):
     def of(cls, error: Exception) -> "Outcome":
         if isinstance(error, UsageError | RunError):
             # Unlike a failure to write, a loss that is not finite has no other error as its cause.
-            return cls(error=str(error), diverged=isinstance(error, RunError) and error.__cause__ is None)
+            return cls(error=str(error), diverged=isinstance(error, Diverged))
         return cls(error=f"{type(error).__name__}: {error}", traceback="".join(traceback.format_exception(error)))
 
 

@@ -52,8 +52,7 @@ class Preprocessing:
         x = jnp.asarray(inputs, jnp.float32)
         if self.resolution is not None:
             x = jax.image.resize(x, (x.shape[0], *self.resolution, x.shape[-1]), "linear")
-        shape = (*[1] * (x.ndim - 1), -1)
-        return (x - np.reshape(np.float32(self.mean), shape)) / np.reshape(np.float32(self.std), shape)
+        return (x - np.array(self.mean, np.float32, ndmin=x.ndim)) / np.array(self.std, np.float32, ndmin=x.ndim)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
-from rpe_jax._errors import RunError
+from rpe_jax._errors import Diverged
 from rpe_jax.data import Split
 from rpe_jax.training.batches import PADDING, Augmentation, Examples, Preprocessing
 from rpe_jax.training.devices import argument, lay_out, on_cpu, place
@@ -122,7 +122,7 @@ class Trainer:
 
         Once `should_stop` is true, the steps under way are finished and yielded, and no more are started.
         """
-        pending: collections.deque[jax.Array] = collections.deque()
+        pending: collections.deque[Any] = collections.deque()
         started = finished = 0
         alone, stopping = not self.mesh.is_multi_process, False
         while pending or (started < len(rows) and not stopping):
@@ -162,9 +162,9 @@ def _require_finite(losses: np.ndarray, first: int) -> None:
             raise diverged(f"The loss is {loss} at step {step}")
 
 
-def diverged(finding: str) -> RunError:
+def diverged(finding: str) -> Diverged:
     """The error for training that has left the finite numbers."""
-    return RunError(
+    return Diverged(
         f"{finding}, so training has stopped; earlier checkpoints are untouched. Try a lower learning_rate or a "
         "clip_norm, in a new run folder, and look for NaN in the data and for positions outside an encoding's table."
     )
