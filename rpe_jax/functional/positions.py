@@ -94,9 +94,7 @@ def as_positions(positions: PositionsLike, like: tuple[int, ...] | None = None) 
         positions = Positions(positions)  # pyright: ignore[reportArgumentType]
     given = positions.values
     # Indexing a known array inside jit gives a tracer, so look at the values first.
-    known = [leaf for leaf in jax.tree.leaves(given) if not isinstance(leaf, jax.core.Tracer)]
-    if not all(np.isfinite(np.asarray(leaf)).all() for leaf in known):
-        raise UsageError("positions contain NaN or infinity. Give padding any finite position, and mask it.")
+    _require_readable([np.asarray(leaf) for leaf in jax.tree.leaves(given) if not isinstance(leaf, jax.core.Tracer)])
     values = at_least_float32(given)
     if values.ndim == 0:
         raise UsageError("positions must have a row for each token, got a scalar. For one token, pass [t].")
@@ -110,6 +108,32 @@ def as_positions(positions: PositionsLike, like: tuple[int, ...] | None = None) 
     if not 0 <= positions.prefix <= values.shape[-2]:
         raise UsageError(f"prefix must be between 0 and the {values.shape[-2]} tokens, got {positions.prefix}.")
     return Positions(values if like is None else _aligned(values, like), grid, positions.prefix)
+
+
+def _require_readable(known: list[np.ndarray]) -> None:
+    """Refuse what is not a finite number, and what JAX's 32-bit types would wrap or round without a word."""
+    origin = "Subtract an origin first, such as the earliest time, and divide by your unit."
+    large = []
+    for leaf in known:
+        if leaf.dtype.kind in "mMOSU":
+            raise UsageError(f"positions must be numbers, got {leaf.dtype}. For dates: {origin}")
+        if not np.isfinite(leaf).all():
+            raise UsageError("positions contain NaN or infinity. Give padding any finite position, and mask it.")
+        whole, narrowed = leaf.dtype.kind in "iu", jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if whole and (wrapped := leaf[leaf.astype(narrowed) != leaf]).size:
+            raise UsageError(f"The position {wrapped[0]} does not fit in {narrowed}. {origin}")
+        if whole or narrowed != leaf.dtype:
+            large.append(leaf[np.abs(leaf.astype(np.float64)) > 2**24])
+    if not large:
+        return
+    far = np.concatenate(large, dtype=np.float64)
+    # One far value among near ones marks padding, and may be rounded.
+    padding = len(np.unique(far)) == 1 and far.size < sum(leaf.size for leaf in known)
+    if not padding and (rounded := far[far.astype(np.float32) != far]).size:
+        raise UsageError(
+            f"float32 would round the position {rounded[0]} to {float(np.float32(rounded[0]))}. {origin} "
+            "If the rounding does not matter, convert the positions to float32 yourself."
+        )
 
 
 def _aligned(values: Array, like: tuple[int, ...]) -> Array:
