@@ -41,11 +41,6 @@ class PositionalAttention(nnx.Module):
         self, spec: str | Encoding, dims: Dims, *, positions: PositionsLike | None = None, rngs: nnx.Rngs
     ) -> None:
         self.positional = PositionalModule(spec, dims, rngs=rngs)
-        if self.positional.encoding.hooks == {"embed"}:
-            raise UsageError(
-                f"{self.positional.encoding} acts on the input tokens, which an attention_fn never sees. Call its "
-                "embed(params, tokens, positions) before the first layer, or choose a rotation or a bias."
-            )
         fixed = None if positions is None else as_positions(positions)
         self.positions = nnx.data(None if fixed is None else FixedPositions(fixed.values))
         self._grid, self._prefix = (None, 0) if fixed is None else (fixed.grid, fixed.prefix)

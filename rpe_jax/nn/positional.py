@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
+from rpe_jax._errors import UsageError
 from rpe_jax.encodings import Dims, Encoding, encoding
 from rpe_jax.encodings.interface import Params
 from rpe_jax.encodings.names import build_named
@@ -44,6 +45,13 @@ class PositionalModule(nnx.Module):
 
     def __init__(self, spec: str | Encoding, dims: Dims, *, rngs: nnx.Rngs) -> None:
         self.encoding = encoding(spec)
+        if not isinstance(dims, Dims):
+            raise UsageError(f"dims must be a Dims, such as rpe_jax.Dims(num_heads=4, head_dim=16), got {dims!r}.")
+        if self.encoding.hooks == {"embed"}:
+            raise UsageError(
+                f"{self.encoding} acts on the input tokens, so it would do nothing inside attention. Call its "
+                "embed(params, tokens, positions) before the first layer, or choose a rotation or a bias."
+            )
         self.dims = dims
         self.stored = EncodingParams(self.encoding.init_attention(rngs.params(), dims))
 

@@ -8,6 +8,7 @@ from flax import nnx
 
 import rpe_jax
 from rpe_jax import Dims, UsageError
+from rpe_jax.nn import MultiHeadSelfAttention, PositionalModule
 from rpe_jax.nn.positional import (
     CayleyStringPE,
     EncodingParam,
@@ -103,3 +104,20 @@ def test_any_pytree_is_stored_and_restored(tree):
 def test_a_misspelt_option():
     with pytest.raises(UsageError, match="Did you mean 'fraction'"):
         SparseCayleyStringPE(DIMS, rngs=nnx.Rngs(0), fractoin=0.5)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda rngs: PositionalModule("sinusoidal", DIMS, rngs=rngs), "would do nothing"),
+        (lambda rngs: CayleyStringPE(8, rngs=rngs), "must be a Dims"),
+        (lambda rngs: MultiHeadSelfAttention(8, 1, positional="cayley", rngs=rngs), "must be a PositionalModule"),
+        (
+            lambda rngs: MultiHeadSelfAttention(8, 1, positional=CayleyStringPE(Dims(1, 8), rngs=rngs), rngs=rngs)(Q),
+            "has an encoding, so it needs the tokens' positions",
+        ),
+    ],
+)
+def test_a_module_that_cannot_work_is_refused(build, message):
+    with pytest.raises(UsageError, match=message):
+        jax.eval_shape(lambda: build(nnx.Rngs(0)))

@@ -42,6 +42,8 @@ class MultiHeadSelfAttention(TokenMixer):
     ) -> None:
         self.num_heads, self.head_dim = num_heads, head_width(embed_dim, num_heads)
         if positional is not None:
+            if not isinstance(positional, PositionalModule):
+                raise UsageError(f"positional must be a PositionalModule(spec, dims, rngs=rngs), got {positional!r}.")
             dims = positional.dims
             if (dims.num_heads, dims.kv_heads, dims.head_dim) != (num_heads, num_heads, self.head_dim):
                 raise UsageError(f"This layer has {num_heads} heads of width {self.head_dim}; its encoding has {dims}.")
@@ -78,7 +80,7 @@ class MultiHeadSelfAttention(TokenMixer):
 
         positions = context.positions
         if positions is None:
-            raise UsageError(f"This layer has the encoding {positional.encoding}, so it needs the tokens' positions.")
+            raise UsageError("This layer has an encoding, so it needs the tokens' positions: layer(x, positions).")
         bias = (lambda q, at: positional.bias(q, at, positions)) if "bias" in positional.encoding.hooks else None
         return *positional(q, k, positions.first(keep), positions), bias
 
