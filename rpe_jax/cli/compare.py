@@ -58,7 +58,9 @@ class Arguments(StudyConfig):
 def study_config(arguments: Arguments) -> StudyConfig:
     """The file's options, and over them the flags that were given."""
     names = [field.name for field in dataclasses.fields(StudyConfig)]
-    given = {name: getattr(arguments, name) for name in names if getattr(arguments, name) != getattr(Arguments, name)}
+    values = {name: getattr(arguments, name) for name in names}
+    values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}  # () != []
+    given = {name: value for name, value in values.items() if value != getattr(Arguments, name)}
     return StudyConfig(**given) if arguments.file is None else StudyConfig.from_toml(arguments.file, **given)
 
 

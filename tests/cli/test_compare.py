@@ -5,7 +5,7 @@ import pytest
 import tyro
 
 from rpe_jax.cli import compare, main
-from rpe_jax.study import worker
+from rpe_jax.study import StudyConfig, worker
 from tests.data.files import write_mnist
 from tests.study.made_up import TINY
 
@@ -69,3 +69,11 @@ def test_flags_beat_the_file_even_where_they_repeat_a_default(tmp_path):
     arguments = tyro.cli(compare.Arguments, args=[str(path), "--preset=default", "--seeds=3", "--no-probes"])
     config = compare.study_config(arguments)
     assert (config.preset, config.seeds, config.probes, config.depth, config.timing) == ("default", 3, False, 2, True)
+
+
+def test_a_file_without_flags_is_read_whole(tmp_path):
+    lists = "encodings=['rope']\narchitectures=['vit']\nlearning_rates=[0.1, 0.2]\n"
+    (path := tmp_path / "a.toml").write_text(lists + "[[variants]]\nlabel='deep'\nencoding='cayley'\ndepth=8")
+    config = compare.study_config(tyro.cli(compare.Arguments, args=[str(path)]))
+    assert config == StudyConfig.from_toml(path)
+    assert [(v.encoding, v.options) for v in config.all_variants()] == [("rope", {}), ("cayley", {"depth": 8})]
