@@ -21,7 +21,8 @@ class Table(NamedTuple):
 
 def headline(summary: Summary) -> str:
     """The answer, in a sentence or two."""
-    baseline, *others = summary["variants"]
+    # Quoted, or "Worse than rope: none." would say that no variant is.
+    baseline, *others = (v | {"label": "'none'"} if v["label"] == "none" else v for v in summary["variants"])
     if baseline["mean_accuracy"] is None:
         return f"The baseline, {baseline['label']}, has no finished run. Choose another with report --baseline."
     if not others:

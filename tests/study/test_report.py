@@ -72,6 +72,11 @@ def test_a_moved_study_reports_accuracy_and_probes(study, tmp_path):
         assert all(part in text for part in ("+5.10", "+2.55", "+0.153", "no pixels"))
 
 
+def test_the_encoding_none_does_not_read_as_no_variant(tmp_path):
+    write_study(tmp_path / "study", ACCURACIES[1::-1], encodings=["rope", "none"])
+    assert str(Report(tmp_path / "study")) == "Worse than rope: 'none'."
+
+
 def test_another_baseline(study):
     rows = variants(study.folder.path, baseline=ENCODINGS[1])
     assert [(row["label"], row["verdict"]) for row in rows[:2]] == [(ENCODINGS[1], "baseline"), ("rope", "worse")]
