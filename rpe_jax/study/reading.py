@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,14 @@ _NUMBERS = ("test_accuracy", "test_examples", "parameters", "steps", "train_seco
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A finished run. `path` is relative to the study."""
+    """A finished run. `path` is relative to the study, and `probed_with` has the options of its probes."""
 
     path: str
     result: dict[str, Any]
     epochs: list[dict[str, Any]]
     scores: dict[str, float]
     skipped: dict[str, str]
+    probed_with: dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -79,6 +81,9 @@ class Results:
             group.runs = dict(sorted(group.runs.items()))
             if group.entry is not None and manifest is not None:
                 self._check_entry(group, group.entry, manifest.learning_rates)
+        self._keep_alike_probes("sweep_examples", self.groups)
+        for grid in dict.fromkeys(map(_grid, self.groups)):  # the default offset follows the grid
+            self._keep_alike_probes("offset", [group for group in self.groups if _grid(group) == grid])
         self.timing = read_optional(self.folder.timing)
 
     def _records(self) -> Iterator[tuple[Path, tuple[str, dict[str, Any]]]]:
@@ -145,8 +150,19 @@ class Results:
         if probes is None and (run / "probes" / "probes.json").exists():
             self._note(None, run, "no probes", "probes/probes.json cannot be read.")
         scores = {name: score for name, score in (probes or {}).get("scores", {}).items() if _is_number(score)}
-        group.runs[seed] = Run(self._relative(run), result, epochs, scores, (probes or {}).get("skipped", {}))
+        used = {name: (probes or {}).get(name) for name in ("sweep_examples", "offset")}
+        group.runs[seed] = Run(self._relative(run), result, epochs, scores, (probes or {}).get("skipped", {}), used)
         return True
+
+    def _keep_alike_probes(self, option: str, groups: list[Group]) -> None:
+        """Leave out the probes that had another value of this option than most, since they measure something else."""
+        probed = [(g, seed, run) for g in groups for seed, run in g.runs.items() if run.probed_with.get(option)]
+        usual = statistics.mode(str(run.probed_with[option]) for _, _, run in probed) if probed else None
+        for group, seed, run in probed:
+            if str(own := run.probed_with[option]) != usual:
+                group.runs[seed] = dataclasses.replace(run, scores={}, skipped={}, probed_with={})
+                detail = f"Probed with {option} {own}, and other runs with {usual}. Run rpe-jax probe alike on all."
+                self._note(group.label, self.folder.path / run.path, "probes left out", detail)
 
     def _check_entry(self, group: Group, entry: Entry, rates: list[float]) -> None:
         """Account for every run that was asked for."""
@@ -205,6 +221,11 @@ def _label(groups: list[Group]) -> None:
             while group.label in taken:
                 group.label = f"{label} #{(number := number + 1)}"
             taken.add(group.label)
+
+
+def _grid(group: Group) -> str:
+    settings = settings_of(group.plan)
+    return str([settings.get("model.patch_size"), settings.get("model.positions")])
 
 
 def _is_number(value: object) -> bool:

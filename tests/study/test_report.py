@@ -77,6 +77,16 @@ def test_the_encoding_none_does_not_read_as_no_variant(tmp_path):
     assert str(Report(tmp_path / "study")) == "Worse than rope: 'none'."
 
 
+@pytest.mark.parametrize("other", [{"sweep_examples": 10}, {"offset": [9.0, 9.0]}])
+def test_probes_with_other_options_are_not_pooled(study, other):
+    for index, path in enumerate(sorted(study.folder.path.glob("runs/*/*/probes/probes.json"))):
+        usual = json.loads(path.read_text()) | {"sweep_examples": 100, "offset": [1.0, 1.0]}
+        path.write_text(json.dumps(usual if index else usual | other))
+    assert problems(study.folder.path) == [("seed0", "probes left out")]
+    rows = variants(study.folder.path)
+    assert [(row["seeds"], row["probes"]["shuffled accuracy"]["seeds"]) for row in rows] == [(3, 2), (3, 3), (3, 3)]
+
+
 def test_another_baseline(study):
     rows = variants(study.folder.path, baseline=ENCODINGS[1])
     assert [(row["label"], row["verdict"]) for row in rows[:2]] == [(ENCODINGS[1], "baseline"), ("rope", "worse")]
