@@ -60,7 +60,7 @@ def study_config(arguments: Arguments) -> StudyConfig:
     names = [field.name for field in dataclasses.fields(StudyConfig)]
     values = {name: getattr(arguments, name) for name in names}
     values = {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}  # () != []
-    given = {name: value for name, value in values.items() if value != getattr(Arguments, name)}
+    given: dict[str, Any] = {name: value for name, value in values.items() if value != getattr(Arguments, name)}
     return StudyConfig(**given) if arguments.file is None else StudyConfig.from_toml(arguments.file, **given)
 
 
