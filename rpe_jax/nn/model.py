@@ -1,6 +1,5 @@
 """The one transformer: stem, blocks, pooling, head."""
 
-import copy
 import dataclasses
 import math
 from typing import Any, Self
@@ -23,6 +22,7 @@ from rpe_jax.nn.neighbourhood import Neighbourhood
 from rpe_jax.nn.placement import Placement, rescaled_grid, rescaled_positions
 from rpe_jax.nn.positional import EncodingParams, PositionalModule
 from rpe_jax.nn.stems import PatchEmbedding, TokenEmbedding, patch_grid
+from rpe_jax.nn.views import replaced
 
 
 class VisionTransformer(nnx.Module):
@@ -178,9 +178,7 @@ class VisionTransformer(nnx.Module):
         """
         if self.config.stem == "tokens":
             raise UsageError("Rescaling applies to the grid of an image. Scale the positions of tokens yourself.")
-        model = copy.copy(self)
-        model.rescales = True
-        return model
+        return replaced(self, rescales=True)
 
     def grid_positions(self, shape: tuple[int, ...]) -> Positions | None:
         """The positions of the patches of a batch of images of this shape. None if the model takes tokens."""
@@ -193,19 +191,18 @@ class VisionTransformer(nnx.Module):
         It costs what RoPE-Mixed costs. Fold once before many calls with fixed weights; gradients pass through
         the fold. Other parameters are shared with this model, not copied.
         """
-        model, mixers = copy.copy(self), [block.token_mixer for block in self.blocks]
+        positional, mixers = self.positional, [block.token_mixer for block in self.blocks]
         if self.positional is not None and (shared := self.positional.fold()):
             based = [mixer.with_basis(shared[0]) if "rotate" in mixer.hooks else mixer for mixer in mixers]
             if None not in based:
-                model.positional, mixers = shared[1], [mixer for mixer in based if mixer is not None]
-        blocks = [copy.copy(block) for block in self.blocks]
-        for block, mixer in zip(blocks, mixers, strict=True):
-            block.token_mixer = mixer
+                positional, mixers = shared[1], [mixer for mixer in based if mixer is not None]
+        blocks = []
+        for block, mixer in zip(self.blocks, mixers, strict=True):
             if (
                 mixer.positional is not None
                 and (own := mixer.positional.fold())
                 and (based := mixer.with_basis(own[0]))
             ):
-                block.token_mixer, based.positional = based, own[1]
-        model.blocks = nnx.List(blocks)
-        return model
+                mixer = replaced(based, positional=own[1])
+            blocks.append(replaced(block, token_mixer=mixer))
+        return replaced(self, positional=positional, blocks=nnx.List(blocks))

@@ -1,6 +1,5 @@
 """Softmax self-attention."""
 
-import copy
 from typing import Self
 
 from flax import nnx
@@ -14,6 +13,7 @@ from rpe_jax.nn.context import Context
 from rpe_jax.nn.layers import Dense
 from rpe_jax.nn.mixer import TokenMixer
 from rpe_jax.nn.positional import PositionalModule
+from rpe_jax.nn.views import replaced
 
 
 class MultiHeadSelfAttention(TokenMixer):
@@ -88,12 +88,11 @@ class MultiHeadSelfAttention(TokenMixer):
         def fold(weights: nnx.Param) -> nnx.Param:
             return nnx.Param(apply_basis(basis, self._heads(weights[...])).reshape(weights.shape))
 
-        layer = copy.copy(self)
-        layer.query, layer.key = copy.copy(self.query), copy.copy(self.key)
-        for dense in (layer.query, layer.key):
+        def folded(dense: Dense) -> Dense:
             assert dense.bias is not None
-            dense.kernel, dense.bias = fold(dense.kernel), fold(dense.bias)
-        return layer
+            return replaced(dense, kernel=fold(dense.kernel), bias=fold(dense.bias))
+
+        return replaced(self, query=folded(self.query), key=folded(self.key))
 
     def _heads(self, x: Array) -> Array:
         return x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
