@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import sys
 from typing import Any, Literal
 
@@ -84,7 +85,7 @@ def measure(arguments: Arguments) -> list[dict[str, Any]]:
     train = np.array(time_interleaved(calls, rounds=rounds, repeats=arguments.repeats, pause=pause))
     calls = [entry.infer for entry in entries]
     infer = np.array(time_interleaved(calls, rounds=rounds, repeats=2 * arguments.repeats, pause=pause))
-    peak = float(np.max(np.array(operations) / np.median(train[len(entries) :], axis=1))) / 1e6
+    peak = float(np.max(np.array(operations) / train[len(entries) :].min(axis=1))) / 1e6  # the best round
     setting = {"data": dataset.name, "preset": arguments.preset, "batch_size": plans[0].batch_size}
     setting |= {"dtype": plans[0].model.dtype, "matmul_peak_gflops": peak} | describe_machine(mesh)
     return [_row(entry, train[index], infer[index], peak) | setting for index, entry in enumerate(entries)]
@@ -98,7 +99,10 @@ def _row(entry: Entry, train: np.ndarray, infer: np.ndarray, peak: float) -> dic
         row[f"{step}_rounds_ms"] = times.round(4).tolist()
         if f"{step}_flops" in row:
             row[f"{step}_gflops"] = row[f"{step}_flops"] / median / 1e6
-    return row | ({"peak_share": row["train_gflops"] / peak} if "train_gflops" in row else {})
+    if "train_gflops" in row:
+        row["peak_share"] = row["train_gflops"] / peak
+        row["best_round_peak_share"] = row["peak_share"] * row["train_step_ms"] / min(row["train_rounds_ms"])
+    return row
 
 
 def show(rows: list[dict[str, Any]]) -> None:
@@ -131,7 +135,7 @@ def show(rows: list[dict[str, Any]]) -> None:
     )
     if rotations := [row for row in rows if row["subject"] == "rotation"]:
         print_table(
-            f"The bare rotation of an array of shape {rotations[0]['shape']}",
+            f"The bare rotation of a float32 array of shape {rotations[0]['shape']}",
             ("Library", "With gradient, ms", "Forward, ms"),
             [(row["implementation"], spread(row, "train"), spread(row, "eval")) for row in rotations],
         )
@@ -141,6 +145,8 @@ def show(rows: list[dict[str, Any]]) -> None:
 
 
 def run(arguments: Arguments) -> int:
+    if arguments.peers:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU's memory too
     prepare_jax()
     (print_json if arguments.json else show)(measure(arguments))
     return 0

@@ -35,11 +35,15 @@ def step_targets(rows: list[Row]) -> list[Target]:
     models = [row for row in rows if row["subject"] == "model" and row["architecture"] == "vit"]
     ours = {row["encoding"]: row for row in models if row["implementation"] == "rpe_jax"}
     peers = [row for row in models if row["implementation"] in ("torch eager", "torch.compile")]
+    cut = [row for row in models if row["implementation"].endswith("last block cut")]
     targets = []
     for step, word, faster, extra in (("train", "train", 1.4, 1.10), ("eval", "inference", 1.3, 1.05)):
         if peers and "cayley" in ours:
             measured = min(ratio(peer, ours["cayley"], step) for peer in peers)
             targets.append(Target(f"faster PyTorch peer / cayley, {word}", measured, faster, at_most=False))
+        if cut and "cayley" in ours:
+            what = f"PyTorch peer that skips the same work / cayley, {word}"
+            targets.append(Target(what, ratio(cut[0], ours["cayley"], step), faster, at_most=False))
         for name, row in ours.items() if "rope-mixed" in ours else ():
             if name.partition("(")[0] in _STRING:
                 targets.append(Target(f"{name} / rope-mixed, {word}", ratio(row, ours["rope-mixed"], step), extra))

@@ -52,7 +52,7 @@ def our_entry(plan: Plan, dataset: Dataset, mesh: Mesh) -> Entry:
     evaluator = plan.build_evaluator(model, dataset.train, mesh)
     compile_seconds = trainer.compile_seconds + time.perf_counter() - start
     rows = np.resize(epoch_rows(len(dataset.train), plan.batch_size, 0, 0), (steps, plan.batch_size))
-    batch = evaluator.batch(dataset.train, 0)
+    batch = evaluator.timing_batch(dataset.train)
     train_flops, eval_flops = model_flops(dataset.train, plan)
     facts = {
         "subject": "model",

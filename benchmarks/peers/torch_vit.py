@@ -72,7 +72,8 @@ def torch_entry(plan: Plan, split: Split, device: str, *, compiled: bool, cut: b
     half = torch.autocast(device, torch.bfloat16, enabled=plan.model.dtype == "bfloat16")
     with torch.no_grad():
         module(images[:1])  # fills RoPE's cache, which would otherwise cause a second compilation
-    model: Any = torch.compile(module, dynamic=False) if compiled else module
+    mode = "reduce-overhead" if device == "cuda" else None  # CUDA graphs
+    model: Any = torch.compile(module, dynamic=False, mode=mode) if compiled else module
     steps = 16 if device == "cuda" else 1
 
     def train() -> None:

@@ -58,7 +58,6 @@ class Outcome(NamedTuple):
     @classmethod
     def of(cls, error: Exception) -> "Outcome":
         if isinstance(error, UsageError | RunError):
-            # Unlike a failure to write, a loss that is not finite has no other error as its cause.
             return cls(error=str(error), diverged=isinstance(error, Diverged))
         return cls(error=f"{type(error).__name__}: {error}", traceback="".join(traceback.format_exception(error)))
 
@@ -129,7 +128,7 @@ class Timing:
             rows = epoch_rows(len(split), plan.batch_size, 0, 0)[:1].repeat(trainer.feeding.steps, axis=0)
             trainer.compiled(len(rows))
             calls.append(functools.partial(trainer.dispatch, rows, 0))
-            calls.append(functools.partial(evaluator.dispatch, evaluator.batch(split, 0)))
+            calls.append(functools.partial(evaluator.dispatch, evaluator.timing_batch(split)))
             variants[name] = {"startup_seconds": time.perf_counter() - start, "steps_a_call": len(rows)}
         for key, chosen in (("train_step_ms", calls[::2]), ("inference_ms", calls[1::2])):
             slowest = max(sample for (sample,) in time_interleaved(chosen, rounds=1))

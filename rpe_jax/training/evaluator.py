@@ -50,8 +50,14 @@ class Evaluator:
 
     def batch(self, split: Split, start: int) -> Examples:
         """The batch that begins at this example. Spare slots repeat the split's last one."""
-        rows = np.minimum(start + np.arange(self.program.layout.slots), len(split) - 1)
-        return argument(Examples.of(split).take(rows), self.mesh, split=True)
+        return argument(self._examples(split, start), self.mesh, split=True)
+
+    def timing_batch(self, split: Split) -> Examples:
+        """The first batch, already on the devices, so that a timing leaves out its transfer."""
+        return place(self._examples(split, 0), self.mesh, split=True)
+
+    def _examples(self, split: Split, start: int) -> Examples:
+        return Examples.of(split).take(np.minimum(start + np.arange(self.program.layout.slots), len(split) - 1))
 
     def dispatch(self, batch: Examples) -> jax.Array:
         """Start one step, and return its logits without waiting."""

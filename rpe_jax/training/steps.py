@@ -17,7 +17,6 @@ from rpe_jax.functional import Positions
 from rpe_jax.training.batches import PADDING, Augmentation, Examples, Preprocessing
 from rpe_jax.training.devices import AXIS, BatchLayout, on_cpu, sharding
 
-
 # XLA stops at 256-bit vectors unless told otherwise. A CPU without wider ones ignores the preference.
 _CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 

@@ -37,7 +37,7 @@ def measure_inference_time(
 
 def inference_milliseconds(evaluator: Evaluator, split: Split, repeats: int) -> float:
     """The median time of an evaluator's step."""
-    batch = evaluator.batch(split, 0)
+    batch = evaluator.timing_batch(split)
     return statistics.median(time_interleaved([lambda: evaluator.dispatch(batch)], rounds=repeats)[0])
 
 
@@ -47,8 +47,8 @@ def time_interleaved(
     """For each call, its milliseconds in each round: the mean of `repeats` in a row, with their results waited for.
 
     Each round starts one call further on, and every other round runs backwards, so that neither a drifting machine
-    nor a neighbour's use of the cache favours any call. One round before those is discarded as warm-up. `pause` is the seconds
-    to wait before each measurement, so that another library's spinning threads have gone to sleep.
+    nor a neighbour's use of the cache favours any call. One round before those is discarded as warm-up. `pause`
+    is the seconds to wait before each measurement, so that another library's spinning threads have gone to sleep.
     """
     if rounds < 1 or repeats < 1:
         raise UsageError(f"Timing needs at least one round and one repeat, got {rounds} and {repeats}.")
