@@ -74,10 +74,11 @@ def _print_tables(result: dict[str, Any]) -> None:
         [row(name, scores[name], result["sweep_accuracy"]) for name in swept],
     )
     if distances := result["attention_distance"]:
+        uniform = result["uniform_attention_distance"]
         print_table(
-            f"Mean attention distance (uniform attention would have {result['uniform_attention_distance']:.3g})",
-            ("Layer", *(f"Head {head + 1}" for head in range(len(distances[0])))),
-            [(layer + 1, *(f"{value:#.3g}" for value in heads)) for layer, heads in enumerate(distances)],
+            "Mean attention distance",
+            ("Layer", *(f"Head {head + 1}" for head in range(len(distances[0]))), "Uniform attention"),
+            [(n + 1, *(f"{value:#.3g}" for value in [*heads, uniform[n]])) for n, heads in enumerate(distances)],
         )
     if result["skipped"]:
         print_table("Skipped", ("", ""), result["skipped"].items())

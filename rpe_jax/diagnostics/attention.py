@@ -30,7 +30,7 @@ class Observed(NamedTuple):
     """
 
     distance: Float[np.ndarray, "batch layers heads"]
-    uniform: Float[np.ndarray, " batch"]
+    uniform: Float[np.ndarray, "batch layers"]
     query: np.ndarray
     row: Float[np.ndarray, "batch layers heads tokens"]
     logits: Float[np.ndarray, "batch layers heads tokens tokens"] | None
@@ -48,13 +48,13 @@ def attention_distance(
     return mean_distances(own(subject_of(model, split, mean, std)), split)[0]
 
 
-def mean_distances(subject: OwnSubject, split: Split) -> tuple[Float[np.ndarray, "layers heads"], float]:
-    """The mean attention distances, and that of uniform attention."""
+def mean_distances(subject: OwnSubject, split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """The mean attention distances by layer and head, and by layer those of uniform attention."""
     total, uniform = 0.0, 0.0
     for batch, seen in observe(subject, split):
         total += np.asarray(seen.distance, np.float64)[: len(batch)].sum(axis=0)
-        uniform += float(np.asarray(seen.uniform, np.float64)[: len(batch)].sum())
-    return np.asarray(total) / len(split), uniform / len(split)
+        uniform += np.asarray(seen.uniform, np.float64)[: len(batch)].sum(axis=0)
+    return np.asarray(total) / len(split), np.asarray(uniform) / len(split)
 
 
 def observe(subject: OwnSubject, split: Split) -> Iterator[tuple[Split, Observed]]:
@@ -93,15 +93,16 @@ def _observe(model: Any, moments: Array, batch: programs.Batch) -> Observed:
         if prefix and index == len(model.blocks) - 1:
             row = masked_softmax(logits[:, :, :1], real, None)[:, :, 0]
             distance = (row * from_centre[:, None]).sum(axis=-1)
+            uniform = (from_centre * share).sum(axis=1)
         else:
             weights = masked_softmax(logits[:, :, prefix:], real, near.allows(rows))
             distance = (weights * (distances * share[:, :, None])[:, None]).sum(axis=(2, 3))
+            uniform = (distances * share[:, :, None] * share[:, None, :]).sum(axis=(1, 2))
             row = weights[jnp.arange(len(x)), :, query]
         logits = jnp.where(near.allows(rows)[:, None], logits[:, :, prefix:], -jnp.inf)
-        layers.append((distance, row, logits if len(rows) <= MOST_TOKENS_AT_ONCE else None))
+        layers.append((distance, uniform, row, logits if len(rows) <= MOST_TOKENS_AT_ONCE else None))
         x = block.apply(x, context, x.shape[1])
-    distance, row, logits = jax.tree.map(lambda *each: jnp.stack(each, axis=1), *layers)
-    uniform = (distances * share[:, :, None] * share[:, None, :]).sum(axis=(1, 2))
+    distance, uniform, row, logits = jax.tree.map(lambda *each: jnp.stack(each, axis=1), *layers)
     return Observed(distance, uniform, query, row, logits)  # pyright: ignore[reportArgumentType]
 
 

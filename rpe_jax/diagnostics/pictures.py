@@ -135,7 +135,9 @@ def frequency_points(frequencies: np.ndarray, start: np.ndarray | None) -> "Figu
     return figure
 
 
-def by_layer_and_head(values: np.ndarray, title: str, label: str, reference: tuple[float, str]) -> "Figure":
+def by_layer_and_head(
+    values: np.ndarray, title: str, label: str, reference: tuple[float | list[float], str]
+) -> "Figure":
     """A dot for each head above each layer, and a line to compare them with."""
     layers, heads = values.shape
     figure, panels = _panels(1, 1, title, (5, 2.6))
@@ -143,8 +145,9 @@ def by_layer_and_head(values: np.ndarray, title: str, label: str, reference: tup
     for head in range(heads):
         name = f"head {head + 1}" if heads > 1 else "all heads"
         axes.scatter(ticks + 0.3 * (head - (heads - 1) / 2) / heads, values[:, head], label=name, clip_on=False)
-    axes.axhline(reference[0], color="grey", linestyle="--", label=reference[1])
-    top = 1.1 * max(values.max(), reference[0]) or 1
+    levels = np.broadcast_to(reference[0], layers)
+    axes.hlines(levels, ticks - 0.5, ticks + 0.5, color="grey", linestyle="--", label=reference[1])
+    top = 1.1 * max(values.max(), levels.max()) or 1
     axes.set(xlabel="layer", ylabel=label, xticks=ticks, xlim=(0.5, layers + 0.5), ylim=(0, top))
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center")

@@ -142,8 +142,8 @@ class _Ledger:
 def _look_inside(ledger: _Ledger, sample: Split) -> dict[str, Any]:
     found: dict[str, Any] = dict.fromkeys(("attention_distance", "uniform_attention_distance", "basis_distance"))
     with ledger.attempt("attention distance"):
-        distances, found["uniform_attention_distance"] = mean_distances(own(ledger.subject), sample)
-        found["attention_distance"] = distances.tolist()
+        distances, uniform = mean_distances(own(ledger.subject), sample)
+        found["attention_distance"], found["uniform_attention_distance"] = distances.tolist(), uniform.tolist()
         ledger.scores["attention distance"] = float(distances.mean())
         for layer, heads in enumerate(distances):
             ledger.scores[f"attention distance, layer {layer + 1}"] = float(heads.mean())

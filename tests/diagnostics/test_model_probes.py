@@ -14,7 +14,7 @@ from scipy.special import softmax
 import rpe_jax
 from rpe_jax import diagnostics as probes
 from rpe_jax.data import Split
-from rpe_jax.diagnostics.attention import offset_profile
+from rpe_jax.diagnostics.attention import mean_distances, offset_profile
 from rpe_jax.diagnostics.changes import Change
 from rpe_jax.diagnostics.subject import subject_of
 from rpe_jax.nn import VisionTransformer
@@ -105,6 +105,8 @@ def test_attention_distance_and_offsets_on_a_grid():
     from_centre = cdist(grid, [grid.mean(axis=0)]).mean()  # ALiBi gives the class token no bias
     expected = [[alibi_distance(grid, slope) for slope in slopes], [from_centre] * 2]
     np.testing.assert_allclose(probes.attention_distance(model, IMAGES), expected, atol=1e-5)
+    uniform = mean_distances(subject_of(model, IMAGES, 0, 1), IMAGES)[1]
+    np.testing.assert_allclose(uniform, [cdist(grid, grid).mean(), from_centre], atol=1e-5)
     profile, centres = offset_profile(subject_of(model, IMAGES, 0, 1), IMAGES)
     centred = cdist(grid, grid).mean(axis=1, keepdims=True) - cdist(grid, grid)
     assert centres.tolist() == [-2, -1, 0, 1, 2]
@@ -117,7 +119,7 @@ def test_all_probes_on_padded_tokens(tmp_path):
     result = probes.probe_model(model, TOKENS, pictures=tmp_path)
     real = [places[mask] for places, mask in zip(TOKENS.positions, TOKENS.mask, strict=True)]
     expected = [np.mean([alibi_distance(places, slope) for places in real]) for slope in (1, 1 / 16, 0)]
-    found = [*result["attention_distance"][0], result["uniform_attention_distance"]]
+    found = [*result["attention_distance"][0], *result["uniform_attention_distance"]]
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert result["translated_accuracy"] == result["accuracy"]
     assert set(result["skipped"]) == {"shifted pixels", "other resolutions", "basis distance", "frequencies"}
