@@ -17,7 +17,6 @@ from rpe_jax.study import Report, StudyConfig, Variant, dry_run
 from rpe_jax.study.runner import run_study
 
 logger = logging.getLogger("rpe_jax")
-Switch = tyro.conf.DisallowNone[bool | None]
 
 
 # Options with a default are declared again with None, so that a flag which repeats the default still beats the file.
@@ -36,13 +35,13 @@ class Arguments(StudyConfig):
     """Supplies every option that is not given; see `rpe-jax list`. Default: default."""
     validation_fraction: float | None = None
     """The share of the training examples that is held out for validation. Default: 0.1."""
-    tensorboard: Switch = None
+    tensorboard: bool | None = None
     """Also log to tensorboard/ in each run folder. Needs the tensorboard extra."""
     seeds: int | None = None
     """Train each variant with the seeds 0 to N - 1. Default: 3."""
-    probes: Switch = None
+    probes: bool | None = None
     """Also probe every run, and compare the scores."""
-    timing: Switch = None
+    timing: bool | None = None
     """At the end, time the steps of all variants interleaved. Default: on."""
     executor: Literal["local", "slurm", "submitit-local"] | None = None
     """slurm submits a job array, and submitit-local tries the same jobs on this machine. Default: local."""

@@ -49,7 +49,7 @@ def _parse(name: str, arguments: type[A], argv: Sequence[str] | None, defaults: 
     members = {"__post_init__": lambda self: None, "__doc__": arguments.__doc__, "__module__": arguments.__module__}
     unchecked = type(arguments.__name__, (arguments,), members)
     default: Any = unchecked(**defaults) if defaults else tyro.MISSING_NONPROP
-    parsed: Any = tyro.cli(unchecked, prog=name, args=argv, default=default)
+    parsed: Any = tyro.cli(unchecked, prog=name, args=argv, default=default, config=(tyro.conf.DisallowNone,))
     return arguments(**{field.name: getattr(parsed, field.name) for field in dataclasses.fields(parsed) if field.init})
 
 

@@ -19,7 +19,7 @@ class Arguments:
     run: tyro.conf.Positional[str]
     """The run folder."""
     resolution: str | None = None
-    """Resize the images to HEIGHTxWIDTH first, such as 48x64."""
+    """Resize the images to HEIGHTxWIDTH first, such as 48x64. The patch size must divide both."""
     coordinates: Literal["extended", "rescaled"] = "extended"
     """At that resolution, keep patches one unit apart, or fit them into the trained range. Tables are interpolated."""
     data_dir: str | None = None

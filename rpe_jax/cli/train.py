@@ -10,6 +10,7 @@ from typing import Any
 from rpe_jax._errors import UsageError
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
+from rpe_jax.encodings import encoding
 from rpe_jax.training import ExperimentConfig, join_hosts, run_experiment
 
 
@@ -33,6 +34,7 @@ def run(arguments: Arguments) -> int:
         join_hosts(coordinator, count, number)
     elif (coordinator, count, number) != (None, None, None):
         raise UsageError("--coordinator, --num-processes and --process-id go together. Give all three, or none.")
+    _require_effect(arguments)
     prepare_jax()
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ExperimentConfig)}
     with _output_to_stderr():
@@ -42,6 +44,18 @@ def run(arguments: Arguments) -> int:
     else:
         print_table(f"{result['encoding']} on {result['dataset']}", ("", ""), _rows(result))
     return 0
+
+
+def _require_effect(arguments: Arguments) -> None:
+    """A study applies these options to the encodings that can use them. For a single run, no effect is a mistake."""
+    if arguments.encoding is None or not (arguments.share_encoding or arguments.rotary_defaults):
+        return
+    with contextlib.redirect_stdout(sys.stderr):  # a user's own encoding may print as it is imported
+        hooks = encoding(arguments.encoding).hooks
+    if arguments.share_encoding and hooks <= {"embed"}:
+        raise UsageError(f"--share-encoding cannot apply: {arguments.encoding} acts in no layer. Leave it out.")
+    if arguments.rotary_defaults and "rotate" not in hooks:
+        raise UsageError(f"--rotary-defaults cannot apply: {arguments.encoding} has no rotation. Leave it out.")
 
 
 @contextlib.contextmanager

@@ -190,3 +190,12 @@ class Dataset:
                 for rows in row_blocks(array):
                     digest.update(np.ascontiguousarray(array[rows]).data)
         return digest.hexdigest()[:16]
+
+
+def require_dataset(value: object) -> None:
+    """Refuse a name, a split or bare arrays where a whole data set is needed."""
+    if not isinstance(value, Dataset):
+        raise UsageError(
+            f"dataset must be a Dataset, got a {type(value).__name__}. Make one with rpe_jax.data.load_dataset(name), "
+            "or with rpe_jax.data.Dataset from your own arrays."
+        )

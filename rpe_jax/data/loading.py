@@ -36,6 +36,11 @@ def load_dataset(
         >>> len(data.train), len(data.validation), len(data.test)
         (3600, 400, 1000)
     """
+    if name is not None and name not in DATASETS and isinstance(name, str | os.PathLike) and os.path.lexists(name):
+        raise UsageError(
+            f"{name} is a path, but a data set is chosen by name: {', '.join(DATASETS)}. "
+            "Give the folder that holds its files as --data-dir, or data_dir in Python."
+        )
     if name is not None:
         require_choice("data set", name, DATASETS)
     if not isinstance(validation_fraction, numbers.Real) or not 0 <= float(validation_fraction) < 1:

@@ -23,6 +23,17 @@ def dims_of(params: Params) -> Dims:
     return params["dims"]
 
 
+def parameter(params: Params, name: str) -> Array:
+    """One of an encoding's arrays."""
+    dims_of(params)
+    if name not in params:
+        raise UsageError(
+            f"These parameters have no {name!r}, so another encoding made them, or this one with other options. "
+            "Pass what this encoding's own init_attention or init_embedding returned."
+        )
+    return params[name]
+
+
 def own_key(encoding: Encoding, key: PRNGKeyArray) -> PRNGKeyArray:
     """A key that no encoding of another name derives, since a chain hands all its parts the same one."""
     cls = type(encoding)

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from rpe_jax.encodings.arguments import dims_of
+from rpe_jax.encodings.arguments import dims_of, parameter
 from rpe_jax.encodings.dims import Dims
 from rpe_jax.encodings.interface import Params
 from rpe_jax.encodings.ladder import LadderRotary
@@ -46,7 +46,8 @@ class SkewRotary(LadderRotary):
         _, side = basis_shape(self.scope, dims, self._rotary_dim(dims))
         if not self._entries(side):
             return None
-        return pad_basis(cayley_transform(self._skew(at_least_float32(params["skew"]), side)), self.scope, dims)
+        skew = self._skew(at_least_float32(parameter(params, "skew")), side)
+        return pad_basis(cayley_transform(skew), self.scope, dims)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from rpe_jax._fields import require_positive
-from rpe_jax.encodings.arguments import checked_tokens, own_key
+from rpe_jax.encodings.arguments import checked_tokens, own_key, parameter
 from rpe_jax.encodings.dims import Dims
 from rpe_jax.encodings.interface import Encoding, Params
 from rpe_jax.functional.positions import PositionsLike
@@ -50,6 +50,6 @@ class Continuous(Encoding):
     ) -> Float[Array, "*batch tokens width"]:
         tokens, positions = checked_tokens(params, tokens, positions)
         values = jnp.where(jnp.isinf(positions.values), jnp.nan, positions.values)  # tanh would hide an infinity
-        inputs = jnp.matmul(self.scale * values, params["hidden_kernel"], precision=EXACT)
-        hidden = jnp.tanh(inputs + jnp.broadcast_to(params["hidden_bias"], inputs.shape))
-        return (tokens + jnp.matmul(hidden, params["output_kernel"], precision=EXACT)).astype(tokens.dtype)
+        inputs = jnp.matmul(self.scale * values, parameter(params, "hidden_kernel"), precision=EXACT)
+        hidden = jnp.tanh(inputs + jnp.broadcast_to(parameter(params, "hidden_bias"), inputs.shape))
+        return (tokens + jnp.matmul(hidden, parameter(params, "output_kernel"), precision=EXACT)).astype(tokens.dtype)

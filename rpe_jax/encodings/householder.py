@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from rpe_jax._errors import UsageError
-from rpe_jax.encodings.arguments import dims_of
+from rpe_jax.encodings.arguments import dims_of, parameter
 from rpe_jax.encodings.dims import Dims
 from rpe_jax.encodings.interface import Params
 from rpe_jax.encodings.ladder import LadderRotary
@@ -41,4 +41,4 @@ class Householder(LadderRotary):
 
     def basis(self, params: Params) -> Float[Array, "*heads dim dim"]:
         dims = dims_of(params)
-        return pad_basis(reflection_product(params["normals"]), self.scope, dims)
+        return pad_basis(reflection_product(parameter(params, "normals")), self.scope, dims)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from rpe_jax.encodings.arguments import checked_tokens, dims_of, own_key, require_grid
+from rpe_jax.encodings.arguments import checked_tokens, dims_of, own_key, parameter, require_grid
 from rpe_jax.encodings.dims import Dims
 from rpe_jax.encodings.interface import Encoding, Params
 from rpe_jax.functional.cells import row_major, whole_cells
@@ -54,7 +54,7 @@ class Learned(Encoding):
         grid = checked.grid or built
         cells = whole_cells(positions, checked, str(self), inside=grid)
         coordinates = list(jnp.unstack(cells.whole, axis=-1))
-        table = at_least_float32(params["table"])
+        table = at_least_float32(parameter(params, "table"))
         if self.table == "full":
             added = _rows(resize_rows(table[1:], built, grid, self.interpolation), row_major(coordinates, grid))
         else:

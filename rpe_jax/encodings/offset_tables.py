@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import require_positive
-from rpe_jax.encodings.arguments import checked_pairs, dims_of, own_key, require_grid
+from rpe_jax.encodings.arguments import checked_pairs, dims_of, own_key, parameter, require_grid
 from rpe_jax.encodings.causal import hide_future, require_time
 from rpe_jax.encodings.dims import Dims
 from rpe_jax.encodings.interface import Encoding, Params
@@ -87,7 +87,7 @@ class RelativeBias(OffsetTable):
 
     def _look_up(self, params: Params, q: Array, offsets: Offsets, grid: tuple[int, ...] | None) -> Array:
         assert grid is not None
-        table, built = at_least_float32(params["table"]), require_grid(self, dims_of(params))
+        table, built = at_least_float32(parameter(params, "table")), require_grid(self, dims_of(params))
         resized = resize_rows(table[:-_PREFIX_ROWS], _offset_grid(built), _offset_grid(grid), self.interpolation)
         cells = [size - 1 - step for step, size in zip(offsets.steps, grid[::-1], strict=True)]
         rows = _with_prefix_rows(row_major(cells, _offset_grid(grid)), offsets, len(resized))
@@ -132,7 +132,7 @@ class T5(OffsetTable):
         return {"dims": dims, "table": 0.02 * jax.random.normal(own_key(self, key), shape)}
 
     def _look_up(self, params: Params, q: Array, offsets: Offsets, grid: tuple[int, ...] | None) -> Array:
-        table, coords = at_least_float32(params["table"]), len(offsets.steps)
+        table, coords = at_least_float32(parameter(params, "table")), len(offsets.steps)
         terms = []
         for axis, step in enumerate(offsets.steps):
             bucket = t5_buckets(step, buckets=self.buckets, max_distance=self.max_distance, causal=self.causal)
@@ -175,7 +175,7 @@ class Shaw(OffsetTable):
     def _look_up(self, params: Params, q: Array, offsets: Offsets, grid: tuple[int, ...] | None) -> Array:
         coords, head_dim, reach = len(offsets.steps), q.shape[-1], self.max_offset
         queries = jnp.array_split(at_least_float32(q), coords, axis=-1)
-        tables = jnp.array_split(at_least_float32(params["table"]) / head_dim**0.5, coords, axis=-1)
+        tables = jnp.array_split(at_least_float32(parameter(params, "table")) / head_dim**0.5, coords, axis=-1)
         prefix = offsets.query_prefix | offsets.key_prefix
         terms = []
         for step, part, table in zip(offsets.steps, queries, tables, strict=True):

@@ -35,7 +35,8 @@ def parse_spec(text: str) -> list[Part]:
     parts = [reader.part()]
     while reader.skip("+"):
         parts.append(reader.part())
-    reader.finish("'+' or the end")
+    hint = " (to compare several encodings, put spaces between them)" if reader.text.startswith(",", reader.at) else ""
+    reader.finish(f"'+' or the end{hint}")
     return parts
 
 
@@ -93,7 +94,8 @@ class _Reader:
             return int(number) if number.lstrip("+-").isdigit() and len(number) < 100 else float(number)
         if quoted := self.match(_QUOTED):
             return json.loads(quoted)
-        word = self.match(_WORD) or self.fail("a value")
+        wanted = "a list in round brackets" if self.text.startswith("[", self.at) else "a value"
+        word = self.match(_WORD) or self.fail(wanted)
         return _CONSTANTS.get(word.lower(), word)
 
     def bracketed(self, read: Callable[[], Any]) -> list[Any]:

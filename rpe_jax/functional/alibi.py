@@ -19,8 +19,8 @@ def alibi_slopes(num_heads: int) -> Float[Array, " heads"]:
 
     Source: Press et al., arXiv 2108.12409.
     """
-    if num_heads < 1:
-        raise UsageError(f"num_heads must be at least 1, got {num_heads}.")
+    if num_heads < 1 or num_heads % 1:
+        raise UsageError(f"num_heads must be a whole number, at least 1, got {num_heads}.")
     n = 1 << (int(num_heads).bit_length() - 1)
     steps = np.concatenate([np.arange(1, n + 1), np.arange(num_heads - n) + 0.5])
     return jnp.asarray(2.0 ** (-8 * steps / n), jnp.float32)

@@ -1,7 +1,9 @@
 """The Cayley transform, from a skew-symmetric matrix to a rotation."""
 
 import jax
+import jax.core
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
@@ -27,6 +29,8 @@ def cayley_transform(skew: Float[ArrayLike, "*batch dim dim"]) -> Float[Array, "
             f"skew must have shape [..., dim, dim], got {list(skew.shape)}. "
             "build_skew_symmetric makes the matrix from a vector of entries."
         )
+    if not isinstance(skew, jax.core.Tracer):
+        _require_skew(np.asarray(skew, np.float64))
     wide = at_least_float32(skew)
     identity = _identity_like(wide)
     return (2 * _inverse(identity + wide) - identity).astype(skew.dtype)
@@ -51,6 +55,16 @@ def cayley_apply(
             f"[heads, head_dim, head_dim], got {list(skew.shape)}."
         )
     return apply_basis(cayley_transform(skew), x)
+
+
+def _require_skew(matrix: np.ndarray) -> None:
+    """Refuse a matrix that is plainly not skew-symmetric. Rounding and finite differences pass."""
+    symmetric = np.abs(matrix + matrix.mT).max(initial=0)
+    if symmetric > max(0.1, 0.5 * np.abs(matrix).max(initial=0)):
+        raise UsageError(
+            f"skew must equal minus its transpose, but S + S^T has an entry of size {symmetric:.3g}. "
+            "Make it with build_skew_symmetric, or as A - A.mT."
+        )
 
 
 def _identity_like(matrix: Array) -> Array:

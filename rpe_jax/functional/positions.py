@@ -1,6 +1,7 @@
 """Token positions: real coordinates, and what is statically known about them."""
 
 import dataclasses
+import numbers
 from typing import Self
 
 import jax
@@ -48,6 +49,8 @@ class Positions:
     @classmethod
     def for_grid(cls, *shape: int) -> Self:
         """Every cell of a grid, in row-major order. The first coordinate runs along the last axis."""
+        if not all(isinstance(size, numbers.Integral) for size in shape):
+            raise UsageError(f"A grid's sizes are separate whole numbers, as in for_grid(2, 3); got {list(shape)}.")
         if not shape or min(shape) < 1:
             raise UsageError(f"A grid needs at least one cell along each axis, got the shape {list(shape)}.")
         cells = np.indices(shape, dtype=np.float32).reshape(len(shape), -1)
@@ -66,6 +69,10 @@ class Positions:
         if mask is None:
             centroid = real.mean(axis=-2, keepdims=True)
         else:
+            if jnp.shape(mask)[-1:] != values.shape[-2:-1]:
+                raise UsageError(
+                    f"mask needs an entry for each of the {values.shape[-2]} tokens, got {list(jnp.shape(mask))}."
+                )
             real, keep = jnp.broadcast_arrays(real, jnp.asarray(mask, bool)[..., self.prefix :, None])
             total = jnp.where(keep, real, 0).sum(axis=-2, keepdims=True)
             centroid = total / jnp.maximum(keep.sum(axis=-2, keepdims=True), 1)
@@ -100,6 +107,8 @@ def as_positions(positions: PositionsLike, like: tuple[int, ...] | None = None) 
         raise UsageError("positions must have a row for each token, got a scalar. For one token, pass [t].")
     if values.ndim == 1:
         values = values[:, None]
+    if not isinstance(positions.grid, tuple | list | None):
+        raise UsageError(f"grid must be a tuple of sizes, such as (6,) or (2, 3), got {positions.grid!r}.")
     grid = None if positions.grid is None else tuple(positions.grid)
     if grid is not None and len(grid) != values.shape[-1]:
         raise UsageError(

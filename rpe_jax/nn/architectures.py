@@ -27,7 +27,7 @@ def create_experimental_vit(
 
     Example:
         >>> create_experimental_vit("vit", img_size=32, num_classes=10, embed_dim=32, depth=1).config.dims.grid
-        (2, 2)
+        (8, 8)
     """
     require_choice("architecture", architecture_type, ARCHITECTURES)
     options = ARCHITECTURES[architecture_type].options | options

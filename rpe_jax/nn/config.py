@@ -4,13 +4,15 @@ import dataclasses
 import math
 from typing import Literal
 
+import numpy as np
+
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax._fields import normalise_fields, require_positive
 from rpe_jax.encodings import Dims, Encoding, encoding
 from rpe_jax.nn.block import require_rates
 from rpe_jax.nn.channel_mixers import CHANNEL_MIXERS
 from rpe_jax.nn.neighbourhood import require_constraint
-from rpe_jax.nn.stems import patch_grid
+from rpe_jax.nn.stems import patch_grid, small_patch_size
 from rpe_jax.nn.token_mixers import TOKEN_MIXERS
 from rpe_jax.nn.token_mixers.softmax import head_width
 
@@ -24,7 +26,7 @@ class ModelConfig:
         in_channels: channels in a pixel, or features in a token.
         num_classes: logits.
         stem: "patch" for images, or "tokens" for the caller's own tokens and positions.
-        patch_size: the side of a patch.
+        patch_size: the side of a patch. By default 16 or, for images under 96 pixels, a size that suits them.
         coords: coordinates in a position, for the "tokens" stem.
         grid: for the "tokens" stem, the shape of the grid that whole-number positions index. Tables need it.
         embed_dim: channels in a token.
@@ -51,7 +53,7 @@ class ModelConfig:
     in_channels: int = 3
     num_classes: int = 1000
     stem: Literal["patch", "tokens"] = "patch"
-    patch_size: int = 16
+    patch_size: int = None  # pyright: ignore[reportAssignmentType] - chosen from img_size
     coords: int | None = None
     grid: tuple[int, ...] | None = None
     embed_dim: int = 192
@@ -72,7 +74,13 @@ class ModelConfig:
     dtype: Literal["float32", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
+        if isinstance(self.dtype, type | np.dtype):
+            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        choose_patch = self.patch_size is None
+        object.__setattr__(self, "patch_size", 16 if choose_patch else self.patch_size)
         normalise_fields(self)
+        if choose_patch and 0 < min(self.image_shape) < 96:
+            object.__setattr__(self, "patch_size", small_patch_size(*self.image_shape))
         require_positive(self, "in_channels", "num_classes", "patch_size", "coords", "embed_dim", "depth")
         require_positive(self, "num_heads", "mlp_ratio", "norm_epsilon")
         require_rates(dropout=self.dropout, stochastic_depth=self.stochastic_depth)

@@ -1,5 +1,7 @@
 """Stems, which turn a model's input into tokens."""
 
+import math
+
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
@@ -55,12 +57,20 @@ class TokenEmbedding(nnx.Module):
         return self.projection(jnp.asarray(features))
 
 
+def small_patch_size(height: int, width: int) -> int:
+    """The patch size that divides an image into the nearest to 36 tokens: 4 for 28 or 32 pixels."""
+    sizes = [n for n in range(1, min(height, width) + 1) if height % n == 0 and width % n == 0]
+    return min(sizes, key=lambda n: abs(math.log(height * width / n**2 / 36)))
+
+
 def patch_grid(height: int, width: int, patch_size: int) -> tuple[int, int]:
     """The rows and columns of patches in an image."""
     if height % patch_size or width % patch_size or min(height, width) < 1:
         sizes = [str(n) for n in range(1, min(height, width) + 1) if height % n == 0 and width % n == 0]
+        nearest = "x".join(str(max(1, round(side / patch_size)) * patch_size) for side in (height, width))
         raise UsageError(
-            f"The patch size {patch_size} does not divide a {height} x {width} image. Use an image whose sides "
-            f"are multiples of {patch_size}, or build the model with one of these patch sizes: {', '.join(sizes)}."
+            f"The patch size {patch_size} does not divide a {height} x {width} image. Use an image whose sides are "
+            f"multiples of {patch_size}, such as {nearest}, or build the model with one of these patch sizes: "
+            f"{', '.join(sizes)}."
         )
     return height // patch_size, width // patch_size

@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 
-def draw_curves(rows: list[dict[str, Any]], title: str) -> bytes:
+def draw_curves(rows: list[dict[str, Any]], title: str, smoothed: bool) -> bytes:
     """A PNG of loss and accuracy against the step, from the rows of `metrics.jsonl`."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -14,7 +14,8 @@ def draw_curves(rows: list[dict[str, Any]], title: str) -> bytes:
     loss, accuracy = figure.subplots(1, 2, sharex=True)
     steps = [row["step"] for row in rows]
     curve = [point for row in rows for point in row["loss_curve"]]
-    loss.plot(*zip(*curve, strict=True), "-" if len(curve) > 1 else "o", linewidth=1, label="train, with any smoothing")
+    label = "train, on smoothed labels" if smoothed else "train"
+    loss.plot(*zip(*curve, strict=True), "-" if len(curve) > 1 else "o", linewidth=1, label=label)
     accuracy.plot(steps, [row["train_accuracy"] for row in rows], "o-", markersize=3, label="train, mean of the epoch")
     for axes, name in ((loss, "loss"), (accuracy, "accuracy")):
         if rows[0][f"validation_{name}"] is not None:

@@ -9,6 +9,7 @@ from flax import nnx
 
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.data import Dataset, Split
+from rpe_jax.data.dataset import require_dataset
 from rpe_jax.training.batches import PADDING, Augmentation, Preprocessing, epoch_rows
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.evaluator import Evaluator, Scores
@@ -58,6 +59,7 @@ def eval_model(
 
 def named_split(dataset: Dataset, name: SplitName) -> Split:
     """One split, which must have examples."""
+    require_dataset(dataset)
     require_choice("split", name, ("train", "validation", "test"))
     if len(split := getattr(dataset, name)) == 0:
         raise UsageError(f"The {name} split of {dataset.name} is empty. Load it with a validation_fraction above 0.")
@@ -77,6 +79,7 @@ def trainer_for(
     """A trainer that starts from copies of a caller's model and optimiser."""
     if not isinstance(optimizer, nnx.Optimizer):
         raise UsageError("optimizer must be an nnx.Optimizer, such as nnx.Optimizer(model, tx, wrt=nnx.Param).")
+    require_dataset(dataset)
     _require_batch_size(batch_size)
     _require_trainable(model)
     if not 0 <= label_smoothing < 1:
@@ -102,6 +105,7 @@ def trainer_for(
 
 def evaluator_for(model: nnx.Module, dataset: Dataset, batch_size: int, devices: int | None) -> Evaluator:
     """An evaluator of a caller's model."""
+    require_dataset(dataset)
     _require_batch_size(batch_size)
     preprocessing = Preprocessing.of(dataset)
     return Evaluator(model, dataset.train, batch_size=batch_size, preprocessing=preprocessing, mesh=make_mesh(devices))

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.data import Dataset
+from rpe_jax.data.dataset import require_dataset
 from rpe_jax.nn.stems import patch_grid
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.stored import open_run
@@ -36,7 +37,7 @@ def evaluate_run(
     """
     require_choice("kind of coordinates", coordinates, ("extended", "rescaled"))
     if coordinates == "rescaled" and resolution is None and dataset is None:
-        raise UsageError("Coordinates are rescaled only at another resolution. Give one too, such as 48x64.")
+        raise UsageError("Coordinates are rescaled only at another resolution. Give one too, as HEIGHTxWIDTH.")
     run = open_run(run_folder, encoding=encoding)
     plan = run.plan
     if resolution is not None:
@@ -45,6 +46,7 @@ def evaluate_run(
         plan = dataclasses.replace(plan, preprocessing=dataclasses.replace(plan.preprocessing, resolution=resolution))
         patch_grid(*resolution, plan.model.patch_size)  # refuses a size that the patch does not divide
     dataset = run.load_dataset(data_dir) if dataset is None else dataset
+    require_dataset(dataset)
     model = run.model.rescaled() if coordinates == "rescaled" else run.model
     scores = plan.build_evaluator(model, dataset.test, make_mesh(devices)).score(dataset.test)
     return {

@@ -17,6 +17,7 @@ import rpe_jax
 from rpe_jax._errors import UsageError
 from rpe_jax._files import write_atomically
 from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.data.dataset import require_dataset
 from rpe_jax.training.config import ExperimentConfig
 from rpe_jax.training.curves import draw_curves
 from rpe_jax.training.devices import describe_device, make_mesh
@@ -50,6 +51,10 @@ def run_experiment(
         RunError: the loss is not finite, or the disk is full.
         KeyboardInterrupt: at SIGINT or SIGTERM, after a checkpoint.
     """
+    if not isinstance(config, ExperimentConfig):
+        raise UsageError(f"config must be an ExperimentConfig(data=..., ...), got a {type(config).__name__}.")
+    if dataset is not None:
+        require_dataset(dataset)
     with watching_hosts():
         return _run(config, dataset, progress)
 
@@ -205,7 +210,7 @@ def _finish(loop: Loop) -> dict[str, Any]:
     def write() -> dict[str, Any]:
         folder.write_metrics(progress.epochs)
         title = f"{plan.encoding} on {plan.dataset.name}, seed {plan.seed}"
-        write_atomically(folder.path / "curves.png", draw_curves(progress.epochs, title))
+        write_atomically(folder.path / "curves.png", draw_curves(progress.epochs, title, plan.label_smoothing > 0))
         folder.write_result(result)
         return result
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rpe_jax.nn.stems import small_patch_size
+
 Options = dict[str, Any]
 
 
@@ -46,7 +48,7 @@ _TUNED: dict[str, Options] = {
 def _default(name: str, shape: tuple[int, ...]) -> Options:
     if name in _TUNED:
         return _TUNED[name]
-    return _GREY | {"pool": "mean"} | _patch_for(shape)
+    return _GREY | {"pool": "mean"} | ({"patch_size": small_patch_size(*shape[:2])} if len(shape) == 3 else {})
 
 
 def _reference(name: str, shape: tuple[int, ...]) -> Options:
@@ -66,15 +68,6 @@ def _reference(name: str, shape: tuple[int, ...]) -> Options:
         "schedule": "constant",
         "weight_decay": 0.01,
     } | ({"patch_size": 4 if colour else 7, "positions": "raster"} if len(shape) == 3 else {})
-
-
-def _patch_for(shape: tuple[int, ...]) -> Options:
-    """The patch size that comes nearest to 36 tokens an image."""
-    if len(shape) != 3:
-        return {}
-    height, width, _ = shape
-    sizes = [n for n in range(1, min(height, width) + 1) if height % n == 0 and width % n == 0]
-    return {"patch_size": min(sizes, key=lambda n: abs(height * width / n**2 - 36))}
 
 
 PRESETS = {

@@ -5,6 +5,7 @@ from typing import Any
 
 from rpe_jax._files import write_json
 from rpe_jax.data import Dataset
+from rpe_jax.data.dataset import require_dataset
 from rpe_jax.diagnostics import ProbeOptions, probe_model
 from rpe_jax.diagnostics.suite import writable_folder
 from rpe_jax.training.devices import make_mesh
@@ -42,6 +43,7 @@ def probe_run(
     options, run = options or ProbeOptions(), open_run(run_folder, encoding=encoding)
     plan, mesh = run.plan, make_mesh(devices)
     dataset = run.load_dataset(data_dir) if dataset is None else dataset
+    require_dataset(dataset)
     partial = run.step < plan.total_steps or (options.max_examples or len(dataset.test)) < len(dataset.test)
     place = "other-data" if dataset.fingerprint != plan.dataset.fingerprint else "partial" if partial else ""
     folder = writable_folder(run.folder.path / "probes" / place if out is None else out)

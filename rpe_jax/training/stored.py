@@ -59,6 +59,8 @@ def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None)
     """As `load_model`, with the run's options beside the model."""
     folder = RunFolder(run_folder)
     if (record := folder.config()) is None:
+        if (folder.path / "study.json").exists():
+            raise UsageError(f"{folder.path} is a study. Name one of its runs: {folder.path}/runs/VARIANT/seedN.")
         raise UsageError(f"{folder.path} is not a run folder: it has no config.json. Name the folder that train wrote.")
     plan = stored_plan(record, folder, encoding)
     if encoding is not None and not _describes(encoding, plan):

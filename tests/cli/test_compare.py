@@ -2,9 +2,9 @@ import json
 import sys
 
 import pytest
-import tyro
 
 from rpe_jax.cli import compare, main
+from rpe_jax.cli.entry import _parse
 from rpe_jax.study import StudyConfig, worker
 from tests.data.files import write_mnist
 from tests.study.made_up import TINY
@@ -66,7 +66,7 @@ def test_a_dry_run_writes_nothing_and_a_failed_run_sets_the_status(command, tmp_
 
 def test_flags_beat_the_file_even_where_they_repeat_a_default(tmp_path):
     (path := tmp_path / "a.toml").write_text("preset='reference'\nseeds=9\nprobes=true\ndepth=2\nencodings=['rope']")
-    arguments = tyro.cli(compare.Arguments, args=[str(path), "--preset=default", "--seeds=3", "--no-probes"])
+    arguments = _parse("", compare.Arguments, [str(path), "--preset=default", "--seeds=3", "--no-probes"], {})
     config = compare.study_config(arguments)
     assert (config.preset, config.seeds, config.probes, config.depth, config.timing) == ("default", 3, False, 2, True)
 
@@ -74,6 +74,6 @@ def test_flags_beat_the_file_even_where_they_repeat_a_default(tmp_path):
 def test_a_file_without_flags_is_read_whole(tmp_path):
     lists = "encodings=['rope']\narchitectures=['vit']\nlearning_rates=[0.1, 0.2]\n"
     (path := tmp_path / "a.toml").write_text(lists + "[[variants]]\nlabel='deep'\nencoding='cayley'\ndepth=8")
-    config = compare.study_config(tyro.cli(compare.Arguments, args=[str(path)]))
+    config = compare.study_config(_parse("", compare.Arguments, [str(path)], {}))
     assert config == StudyConfig.from_toml(path)
     assert [(v.encoding, v.options) for v in config.all_variants()] == [("rope", {}), ("cayley", {"depth": 8})]

@@ -46,7 +46,7 @@ def titles(monkeypatch, tmp_path):
     """Work in an empty folder, and note each picture's title instead of drawing it."""
     monkeypatch.chdir(tmp_path)
     drawn = []
-    monkeypatch.setattr(experiment, "draw_curves", lambda rows, title: drawn.append(title) or b"")
+    monkeypatch.setattr(experiment, "draw_curves", lambda rows, title, smoothed: drawn.append(title) or b"")
     return drawn
 
 
@@ -153,6 +153,9 @@ def test_the_fallback_is_named_everywhere_and_never_replaces_a_choice(tiny, tmp_
         ({"label_smoothing": 1}, "below 1"),
         ({"crop_padding": 8}, "shorter side"),
         ({"encoding": "none", "position_shift": 1}, "never reads the positions"),
+        ({"encoding": "learned", "share_encoding": True}, "acts in no layer"),
+        ({"encoding": "alibi", "rotary_defaults": "base=100"}, "has no rotation"),
+        ({"data": "notes"}, "as --data-dir"),
         ({"data_dir": "nowhere"}, "does not exist"),
         ({"num_processes": 2}, "go together"),
         ({"data_dir": "cut"}, "train-images"),

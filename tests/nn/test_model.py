@@ -9,7 +9,7 @@ from flax import nnx
 import rpe_jax
 from rpe_jax._errors import UsageError
 from rpe_jax.encodings.cayley import Cayley
-from rpe_jax.nn import EncodingParam, TransformerEncoderBlock, VisionTransformer, create_experimental_vit
+from rpe_jax.nn import EncodingParam, ModelConfig, TransformerEncoderBlock, VisionTransformer, create_experimental_vit
 from rpe_jax.nn.context import Context
 from tests.functional.oracles import close, normal
 from tests.nn import oracle
@@ -228,3 +228,9 @@ def test_bad_options(options, message):
 def test_a_block_on_its_own_never_skips_dropout_silently():
     with pytest.raises(UsageError, match="Pass key="):
         nnx.eval_shape(lambda: TransformerEncoderBlock(16, 2, dropout=0.1, rngs=nnx.Rngs(0))(jnp.ones((1, 3, 16))))
+
+
+@pytest.mark.parametrize(("size", "patch"), [(224, 16), (96, 16), (32, 4), (28, 4), ((8, 12), 2)])
+def test_the_default_patch_suits_the_image(size, patch):
+    config = ModelConfig(img_size=size, dtype=jnp.bfloat16)
+    assert (config.patch_size, config.dtype) == (patch, "bfloat16")

@@ -49,6 +49,10 @@ STEPS, TEST_EXAMPLES = 36, 23
 ROOT = Path(__file__).parents[2]
 
 
+def flag(name, value):
+    return f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
+
+
 class Tiny:
     def __init__(self, folder):
         self.folder, self.data_dir = folder, folder / "data"
@@ -63,8 +67,7 @@ class Tiny:
 
     def command(self, out, **changes):
         options = OPTIONS | {"data_dir": self.data_dir, "out": out} | changes
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
-        return ["train", *flags]
+        return ["train", *(flag(name.replace("_", "-"), value) for name, value in options.items() if value is not None)]
 
     @functools.cached_property
     def finished(self):

@@ -85,6 +85,9 @@ def test_mistakes_are_named(tiny):
         (lambda: train_one_epoch(model, optimizer, data, seed=-1), "seed"),
         (lambda: train_one_epoch(model.head, optimizer, data), "Dense does not accept"),
         (lambda: train_one_epoch(Normed(), optimizer, data), "holds a BatchStat"),
+        (lambda: train_one_epoch(model, optimizer, data.train), "must be a Dataset, got a Split"),
+        (lambda: eval_model(model, "mnist"), "must be a Dataset, got a str"),
+        (lambda: measure_inference_time(model, data.test.inputs), "must be a Dataset"),
         (lambda: eval_model(model, data, "valid"), "Did you mean 'validation'"),
         (lambda: eval_model(model, no_validation, "validation"), "is empty"),
     ):
