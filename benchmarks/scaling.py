@@ -16,20 +16,22 @@ import jax.numpy as jnp
 from flax import nnx
 
 from benchmarks.machine import describe_machine, machine_line
+from benchmarks.peers.mamba import mambapy_gradient, require_mambapy
 from benchmarks.scaling_plot import draw_scaling
 from benchmarks.workload import compiled_bytes, random_dataset
 from rpe_jax import Dims, Positions, encoding
-from rpe_jax._errors import UsageError, require_choice
+from rpe_jax._errors import UsageError
 from rpe_jax._files import write_atomically
 from rpe_jax.cli.entry import run_command
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.nn import PositionalModule
-from rpe_jax.nn.token_mixers import TOKEN_MIXERS
+from rpe_jax.nn.slots import token_slot
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.batches import epoch_rows
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.plan import make_plan
+from rpe_jax.training.steps import compiler_options
 from rpe_jax.training.timing import time_interleaved
 from rpe_jax.training.trainer import Trainer
 
@@ -45,7 +47,7 @@ class Arguments:
     tokens: tuple[int, ...] = (16, 64, 256, 1024, 4096)
     """Token counts for one mixer layer: width 192, 3 heads, batch 1, forward and backward."""
     mixers: tuple[str, ...] = ("softmax",)
-    """The token mixers of that layer."""
+    """The token mixers of that layer, such as linear or 'mamba(d_state=8)'."""
     encodings: tuple[str, ...] = ("none", "cayley", "alibi")
     """The encodings of that layer."""
     batch_sizes: tuple[int, ...] = (16, 64, 256, 1024)
@@ -54,6 +56,8 @@ class Arguments:
     """Sizes of a data set of MNIST's shape, each tried with that step in a process of its own."""
     rounds: int = 5
     """Timed rounds, after one of warm-up."""
+    peers: bool = False
+    """Also time mambapy's bidirectional layer at each token count. Needs the peers extra."""
     plot: Path = Path("scaling.png")
     """Where the plot goes."""
     json: bool = False
@@ -64,10 +68,11 @@ class Arguments:
             raise UsageError("Token counts, batch sizes, data sizes and rounds must be at least 1.")
         if not self.plot.parent.is_dir():
             raise UsageError(f"The plot's folder {self.plot.parent} does not exist.")
+        if self.peers:
+            require_mambapy()
         for mixer in self.mixers:
-            require_choice("token mixer", mixer, TOKEN_MIXERS)
             for spec in self.encodings:
-                if not encoding(spec).hooks <= TOKEN_MIXERS[mixer].hooks:
+                if not encoding(spec).hooks <= token_slot(mixer).cls.hooks:
                     raise UsageError(f"{spec} does not act wholly inside a {mixer} layer, so it cannot be timed there.")
 
 
@@ -77,22 +82,33 @@ def token_sweep(arguments: Arguments) -> list[Row]:
         for spec in arguments.encodings:
             for tokens in arguments.tokens:
                 compiled, inputs = _layer_gradient(mixer, spec, tokens)
-                rows.append({"series": f"{mixer}, {spec}", "size": tokens, "bytes": compiled_bytes(compiled)})
+                names = {"series": f"{mixer}, {spec}", "mixer": mixer, "encoding": spec}
+                rows.append(names | {"size": tokens, "bytes": compiled_bytes(compiled)})
                 calls.append(functools.partial(compiled, *inputs))
-    return _timed(rows, calls, arguments.rounds)
+    for tokens in arguments.tokens if arguments.peers else ():
+        rows.append({"series": "mambapy", "mixer": "mambapy", "encoding": "none", "size": tokens, "bytes": None})
+        calls.append(mambapy_gradient(WIDTH, tokens))
+    rows = _timed(rows, calls, arguments.rounds)
+    softmax = {(row["encoding"], row["size"]): row["ms"] for row in rows if row["mixer"] == "softmax"}
+    for row in rows:
+        if baseline := softmax.get((row["encoding"], row["size"])):
+            row["speed_over_softmax"] = baseline / row["ms"]
+    return rows
 
 
 def _layer_gradient(mixer: str, spec: str, tokens: int) -> tuple[jax.stages.Compiled, tuple[Any, ...]]:
     height = max(n for n in range(1, int(tokens**0.5) + 1) if tokens % n == 0)
     grid, rngs = (height, tokens // height), nnx.Rngs(0)
-    positional = PositionalModule(spec, Dims(HEADS, WIDTH // HEADS, grid=grid), rngs=rngs)
-    graphdef, state = nnx.split(TOKEN_MIXERS[mixer](WIDTH, HEADS, positional=positional, rngs=rngs))  # pyright: ignore
+    slot = token_slot(mixer)
+    dims = slot.cls.encoding_dims(Dims(HEADS, WIDTH // HEADS, grid=grid))
+    positional = PositionalModule(spec, dims, rngs=rngs) if encoding(spec).hooks else None
+    graphdef, state = nnx.split(slot.build(embed_dim=WIDTH, num_heads=HEADS, positional=positional, rngs=rngs))
 
     def loss(state: nnx.State, x: jax.Array, positions: Positions) -> jax.Array:
         return jnp.square(nnx.merge(graphdef, state)(x, positions)).sum()
 
     inputs = state, jax.random.normal(rngs(), (1, tokens, WIDTH)), Positions.for_grid(*grid)
-    return jax.jit(jax.grad(loss, argnums=(0, 1))).lower(*inputs).compile(), inputs
+    return jax.jit(jax.grad(loss, argnums=(0, 1))).lower(*inputs).compile(compiler_options(make_mesh())), inputs
 
 
 def batch_sweep(arguments: Arguments) -> list[Row]:
@@ -153,7 +169,10 @@ def run(arguments: Arguments) -> int:
         return 0
     for name, rows in sweeps.items():
         memory = "Process peak, MB" if name == "examples" else "Compiled memory, MB"
-        cells = [(r["series"], f"{r['size']:,}", f"{r['ms']:.2f}", f"{(r['bytes'] or 0) / 1e6:.1f}") for r in rows]
+        cells = [
+            (r["series"], f"{r['size']:,}", f"{r['ms']:.2f}", f"{r['bytes'] / 1e6:.1f}" if r["bytes"] else "")
+            for r in rows
+        ]
         print_table(f"Against {name}", ("", name.capitalize(), "Median ms", memory), cells)
     print(machine_line(machine))
     return 0

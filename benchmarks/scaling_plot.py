@@ -1,6 +1,7 @@
 """The plot of `benchmarks.scaling`."""
 
 import io
+import math
 from typing import Any
 
 _TITLES = {
@@ -21,7 +22,7 @@ def draw_scaling(sweeps: dict[str, list[dict[str, Any]]]) -> bytes:
             points = [row for row in rows if row["series"] == series]
             sizes = [row["size"] for row in points]
             time.plot(sizes, [row["ms"] for row in points], "o-", label=series.replace("$", r"\$"))
-            memory.plot(sizes, [(row["bytes"] or 0) / 1e6 for row in points], "o-")
+            memory.plot(sizes, [(row["bytes"] or math.nan) / 1e6 for row in points], "o-")
         time.set(title=_TITLES[name], ylabel="milliseconds", xscale="log")
         memory.set(xlabel=name, ylabel="process peak, MB" if name == "examples" else "compiled memory, MB")
         sizes = sorted({row["size"] for row in rows})

@@ -11,6 +11,10 @@ class UsageError(ValueError):
     """
 
 
+class UsageWarning(UserWarning):
+    """Input that works, but probably not as the caller expects."""
+
+
 class RunError(RuntimeError):
     """A run could not go on, though its input was valid: the loss diverged, or the disk is full.
 
@@ -35,3 +39,10 @@ def require_choice(kind: str, value: object, known: Iterable[str]) -> None:
     choices = list(known)
     if value not in choices:
         raise unknown_name(kind, value, choices)
+
+
+def require_at_least(least: int, **values: int | None) -> None:
+    """Refuse a named value below this one. None passes."""
+    for name, value in values.items():
+        if value is not None and value < least:
+            raise UsageError(f"{name} must be at least {least}, got {value}.")

@@ -27,11 +27,15 @@ class _Mismatch(Exception):
 def normalise_fields(instance: Any) -> None:
     """Refuse values of the wrong type, and store the rest in one form, so that equal options compare equal."""
     for name, annotation in _annotations(type(instance)).items():
-        value = getattr(instance, name)
-        try:
-            object.__setattr__(instance, name, _convert(value, annotation))
-        except _Mismatch:
-            raise UsageError(f"{name} must be {_describe(annotation)}, got {value!r}.") from None
+        object.__setattr__(instance, name, checked_value(name, getattr(instance, name), annotation))
+
+
+def checked_value(name: str, value: Any, annotation: Any) -> Any:
+    """One value in the form that its annotation asks for."""
+    try:
+        return _convert(value, annotation)
+    except _Mismatch:
+        raise UsageError(f"{name} must be {_describe(annotation)}, got {value!r}.") from None
 
 
 def require_positive(instance: Any, *names: str) -> None:
@@ -67,7 +71,7 @@ def _convert(value: Any, annotation: Any) -> Any:
         kind = numbers.Integral if annotation is int else numbers.Real
         if isinstance(value, kind) and not isinstance(value, bool) and abs(value) < math.inf:  # pyright: ignore
             try:
-                return annotation(value)
+                return annotation(typing.cast(Any, value))
             except OverflowError:
                 pass
     elif annotation is str and isinstance(value, os.PathLike):

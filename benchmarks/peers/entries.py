@@ -16,6 +16,8 @@ def require_peers(plan: Plan, mesh: Mesh) -> None:
     """Refuse a comparison that cannot be made, or would not be fair."""
     if missing := [n for n in ("torch", "rotary_embedding_torch", "equinox") if not importlib.util.find_spec(n)]:
         raise UsageError(f"--peers needs {', '.join(missing)}. In the project's folder: pip install '.[peers]'")
+    if plan.architecture != "vit":
+        raise UsageError("The PyTorch peer is a ViT. Name vit first among the architectures, or leave out --peers.")
     if plan.model.stem != "patch":
         raise UsageError("The PyTorch peer takes images. Choose an image data set, or leave out --peers.")
     if not on_cpu(mesh):

@@ -6,13 +6,14 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import tyro
 
-from rpe_jax._errors import RunError, UsageError
+from rpe_jax._errors import RunError, UsageError, UsageWarning
 
 A = TypeVar("A")
 
@@ -69,9 +70,14 @@ def _logging_to_stderr() -> Iterator[None]:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
+    show = warnings.showwarning
+    warnings.showwarning = lambda message, category, *where: (
+        logger.warning("%s", message) if category is UsageWarning else show(message, category, *where)
+    )
     try:
         yield
     finally:
+        warnings.showwarning = show
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate

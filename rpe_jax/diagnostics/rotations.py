@@ -4,10 +4,9 @@ import numpy as np
 from jaxtyping import Float
 
 from rpe_jax.diagnostics.changes import NotApplicable
-from rpe_jax.encodings.composition import Chain
+from rpe_jax.encodings.composition import Chain, parts_of
 from rpe_jax.encodings.rotary import Rotary
 from rpe_jax.nn import PositionalModule, VisionTransformer
-from rpe_jax.nn.placement import parts_of
 
 
 def rotary_frequencies(model: VisionTransformer) -> Float[np.ndarray, "layers heads pairs coords"]:
@@ -41,4 +40,7 @@ def _modules(model: VisionTransformer) -> list[PositionalModule]:
     if not isinstance(model, VisionTransformer):
         raise NotApplicable("This probe looks inside the model, so it needs an rpe_jax VisionTransformer.")
     modules = [model.positional, *(block.token_mixer.positional for block in model.blocks)]
-    return [module for module in modules if module is not None]
+    modules = [module for module in modules if module is not None and "rotate" in module.encoding.hooks]
+    if len({module.dims for module in modules}) > 1:
+        raise NotApplicable("This model's blocks rotate heads of different widths.")
+    return modules

@@ -15,10 +15,11 @@ from rpe_jax._errors import UsageError
 from rpe_jax.data import Split
 from rpe_jax.diagnostics import programs
 from rpe_jax.diagnostics.changes import Change, NotApplicable, extent, shift_pixels, shuffle_patches, shuffle_tokens
+from rpe_jax.encodings.composition import parts_of
 from rpe_jax.functional import grid_positions
 from rpe_jax.nn import VisionTransformer
 from rpe_jax.nn.neighbourhood import Neighbourhood
-from rpe_jax.nn.placement import Placement, parts_of
+from rpe_jax.nn.placement import Placement
 from rpe_jax.nn.stems import patch_grid
 
 Model = Callable[..., Any]
@@ -131,7 +132,7 @@ class OwnSubject(Subject):
     def __init__(self, model: VisionTransformer, split: Split, mean: Moment, std: Moment, mesh: Mesh | None) -> None:
         self.config, self.encoding = model.config, model.encoding
         super().__init__(model, split, mean, std, None)
-        if self.images != (self.config.stem == "patch"):
+        if self.images != (self.config.stem != "tokens"):
             raise UsageError(f"This model takes {'tokens' if self.images else 'images'}, but the data is not.")
         self.patch_size = self.config.patch_size if self.images else None
         self.mesh = mesh or Mesh(np.array(jax.local_devices()[:1]), ("data",))
@@ -146,9 +147,8 @@ class OwnSubject(Subject):
         return math.prod(self.patches(resolution)) if self.images else self.shape[0]
 
     def _admit(self, change: Change) -> Change:
-        mixers = [block.token_mixer for block in self.model.blocks]
-        if (change.radius, change.neighbours) != (None, None) and not all(mixer.constrainable for mixer in mixers):
-            raise NotApplicable("This model has a token mixer whose reach cannot be limited.")
+        if (change.radius, change.neighbours) != (None, None) and (free := self.config.unconstrainable):
+            raise NotApplicable(f"The reach of this model's {free[0]} cannot be limited.")
         for table in (part for part in parts_of(self.encoding) if part.integer_positions and any(change.offset or ())):
             if not table.relative:
                 raise NotApplicable(f"{table} has a row for each trained position, and a translation leaves its table.")

@@ -20,10 +20,10 @@ from rpe_jax.diagnostics.changes import UNCHANGED, Change, NotApplicable, subset
 from rpe_jax.diagnostics.rotations import basis_distance, rotary_frequencies
 from rpe_jax.diagnostics.subject import Model, Moment, OwnSubject, Subject, own, subject_of
 from rpe_jax.diagnostics.sweeps import ProbeOptions, sweeps
+from rpe_jax.encodings.composition import parts_of
 from rpe_jax.encodings.learned import Learned
 from rpe_jax.encodings.offset_tables import RelativeBias
 from rpe_jax.nn import VisionTransformer
-from rpe_jax.nn.placement import parts_of
 
 logger = logging.getLogger("rpe_jax")
 

@@ -134,9 +134,14 @@ class Chain(Encoding):
         return zip(self.parts, params, strict=True)
 
 
+def parts_of(encoding: Encoding) -> tuple[Encoding, ...]:
+    """A chain's parts, or the encoding alone."""
+    return encoding.parts if isinstance(encoding, Chain) else (encoding,)
+
+
 def join(parts: list[Encoding]) -> Encoding:
     """One encoding for all of these. Chains are flattened, and `none` drops out."""
-    flat = [inner for part in parts for inner in (part.parts if isinstance(part, Chain) else (part,))]
+    flat = [inner for part in parts for inner in parts_of(part)]
     flat = [part for part in flat if type(part) is not NoEncoding]
     if len(flat) > 1:
         return Chain(parts=tuple(flat))

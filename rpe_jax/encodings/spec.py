@@ -29,13 +29,13 @@ class Part(NamedTuple):
     options: dict[str, Any]
 
 
-def parse_spec(text: str) -> list[Part]:
+def parse_spec(text: str, kind: str = "encoding") -> list[Part]:
     """Split a spec into its parts. An error shows the place at which the text stops making sense."""
-    reader = _Reader(text)
+    reader = _Reader(text, kind)
     parts = [reader.part()]
     while reader.skip("+"):
         parts.append(reader.part())
-    hint = " (to compare several encodings, put spaces between them)" if reader.text.startswith(",", reader.at) else ""
+    hint = " (to name several, put spaces between them)" if reader.text.startswith(",", reader.at) else ""
     reader.finish(f"'+' or the end{hint}")
     return parts
 
@@ -67,13 +67,15 @@ def _format_value(value: Any) -> str:
 
 
 class _Reader:
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, kind: str = "encoding") -> None:
         if len(text) > _LONGEST:
-            raise UsageError(f"An encoding spec may have at most {_LONGEST:,} characters, got {len(text):,}.")
-        self.text, self.at = text, 0
+            raise UsageError(f"A spec may have at most {_LONGEST:,} characters, got {len(text):,}.")
+        self.text, self.at, self.kind = text, 0, kind
 
     def part(self) -> Part:
-        part = Part(self.match(_NAME) or self.fail("the name of an encoding"), {})
+        part = Part(
+            self.match(_NAME) or self.fail(f"the name of {'an' if self.kind == 'encoding' else 'a'} {self.kind}"), {}
+        )
         if self.skip("("):
             self.bracketed(lambda: self.option(part.options))
         return part
@@ -131,5 +133,6 @@ class _Reader:
     def fail(self, expected: str) -> NoReturn:
         shown = "".join(c if c.isprintable() else " " for c in self.text)
         raise UsageError(
-            f"Cannot read the encoding at character {self.at + 1}: expected {expected}.\n  {shown}\n  {' ' * self.at}^"
+            f"Cannot read the {self.kind} at character {self.at + 1}: expected {expected}."
+            f"\n  {shown}\n  {' ' * self.at}^"
         )

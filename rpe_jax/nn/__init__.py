@@ -1,9 +1,16 @@
 """Flax NNX modules: encodings for your own model, and one transformer built from a stem and mixers."""
 
-from rpe_jax.nn.architectures import create_experimental_vit
+from rpe_jax.nn.architectures import (
+    CNNTransformerHybrid,
+    ExperimentalVisionTransformer,
+    VisionMambaBackbone,
+    create_experimental_vit,
+)
 from rpe_jax.nn.attention_fn import PositionalAttention, call_with_positions
-from rpe_jax.nn.block import TransformerEncoderBlock
+from rpe_jax.nn.block import FNetBlock, TransformerEncoderBlock
 from rpe_jax.nn.config import ModelConfig
+from rpe_jax.nn.convolution import ConvStem
+from rpe_jax.nn.kan import KANLinear, SineKAN
 from rpe_jax.nn.model import VisionTransformer
 from rpe_jax.nn.positional import (
     CayleyStringPE,
@@ -14,11 +21,30 @@ from rpe_jax.nn.positional import (
     SparseCayleyStringPE,
 )
 from rpe_jax.nn.stems import PatchEmbedding
+from rpe_jax.nn.token_mixers.elfatt import EfficientLinearAttention
+from rpe_jax.nn.token_mixers.fourier import FourierAttention
+from rpe_jax.nn.token_mixers.gla import GatedLinearAttention
+from rpe_jax.nn.token_mixers.hybrid import HybridAttention
+from rpe_jax.nn.token_mixers.kan import KANAttention
+from rpe_jax.nn.token_mixers.linear import LinearAttention
+from rpe_jax.nn.token_mixers.mamba import BidirectionalMamba, SelectiveScan
 from rpe_jax.nn.token_mixers.softmax import MultiHeadSelfAttention
 
 __all__ = [
+    "BidirectionalMamba",
+    "CNNTransformerHybrid",
     "CayleyStringPE",
+    "ConvStem",
+    "EfficientLinearAttention",
     "EncodingParam",
+    "ExperimentalVisionTransformer",
+    "FNetBlock",
+    "FourierAttention",
+    "GatedLinearAttention",
+    "HybridAttention",
+    "KANAttention",
+    "KANLinear",
+    "LinearAttention",
     "ModelConfig",
     "MultiHeadSelfAttention",
     "PatchEmbedding",
@@ -26,8 +52,11 @@ __all__ = [
     "PositionalModule",
     "ReflectionStringPE",
     "RoPEPositionalModule",
+    "SelectiveScan",
+    "SineKAN",
     "SparseCayleyStringPE",
     "TransformerEncoderBlock",
+    "VisionMambaBackbone",
     "VisionTransformer",
     "call_with_positions",
     "create_experimental_vit",

@@ -15,6 +15,8 @@ from rpe_jax.nn.neighbourhood import Neighbourhood
 
 # Given some queries and their positions: their term for the logits, or None.
 BiasFunction = Callable[[Array, Positions], Array | None]
+# Given queries and keys, each [batch, heads, tokens, head_dim]: their logits, in place of the scaled dot product.
+Score = Callable[[Array, Array], Array]
 
 # Above this many tokens, queries are taken in blocks, and the backward pass computes their logits again.
 MOST_TOKENS_AT_ONCE = 1024
@@ -30,19 +32,20 @@ def attend(
     bias: BiasFunction | None = None,
     positions: Positions | None = None,
     neighbourhood: Neighbourhood | None = None,
+    score: Score | None = None,
 ) -> Float[Array, "batch queries heads head_dim"]:
     """softmax(q k / sqrt(head_dim) + bias) v, over the keys that `mask` and `neighbourhood` allow.
 
     `positions` are the queries'. In the neighbourhood, the queries are the first tokens.
     """
-    if bias is None and mask is None and neighbourhood is None and _suits_cudnn(q, k):
+    if bias is None and mask is None and neighbourhood is None and score is None and _suits_cudnn(q, k):
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
     k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
 
     def rows(q: Array, positions: Positions | None, indices: Int[Array, " queries"]) -> Array:
         term = None if bias is None or positions is None else bias(q, positions)
         near = None if neighbourhood is None else neighbourhood.allows(indices)
-        weights = attention_weights(q.swapaxes(1, 2), k, term, mask, near)
+        weights = attention_weights(q.swapaxes(1, 2), k, term, mask, near, score)
         return (weights.astype(v.dtype) @ v).swapaxes(1, 2)
 
     if q.shape[1] > MOST_TOKENS_AT_ONCE:
@@ -56,18 +59,20 @@ def attention_weights(
     bias: Float[Array, "*#batch heads queries keys"] | None,
     mask: Bool[Array, "batch keys"] | None,
     near: Bool[Array, "#batch queries keys"] | None = None,
+    score: Score | None = None,
 ) -> Float[Array, "batch heads queries keys"]:
     """The softmax, in float32 or wider. `jax.nn.dot_product_attention` takes up to four times as long on the CPU."""
-    return masked_softmax(attention_logits(q, k, bias), mask, near)
+    return masked_softmax(attention_logits(q, k, bias, score), mask, near)
 
 
 def attention_logits(
     q: Float[Array, "batch heads queries head_dim"],
     k: Float[Array, "batch heads keys head_dim"],
     bias: Float[Array, "*#batch heads queries keys"] | None,
+    score: Score | None = None,
 ) -> Float[Array, "batch heads queries keys"]:
     """q k / sqrt(head_dim) + bias, in float32 or wider."""
-    logits = at_least_float32((q * q.shape[-1] ** -0.5) @ k.mT)
+    logits = at_least_float32((q * q.shape[-1] ** -0.5) @ k.mT) if score is None else score(q, k)
     return logits if bias is None else logits + jnp.expand_dims(bias, range(4 - bias.ndim))
 
 

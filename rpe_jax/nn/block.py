@@ -1,18 +1,15 @@
 """The pre-norm transformer block, with one slot for a token mixer and one for a channel mixer."""
 
-from typing import Any
-
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.functional.positions import PositionsLike
-from rpe_jax.nn.channel_mixers import CHANNEL_MIXERS
 from rpe_jax.nn.context import Context
-from rpe_jax.nn.layers import LayerNorm
+from rpe_jax.nn.layers import NORMS
 from rpe_jax.nn.positional import PositionalModule
-from rpe_jax.nn.token_mixers import TOKEN_MIXERS
+from rpe_jax.nn.slots import channel_slot, token_slot
 
 
 class TransformerEncoderBlock(nnx.Module):
@@ -22,11 +19,13 @@ class TransformerEncoderBlock(nnx.Module):
         embed_dim: channels in a token.
         num_heads: attention heads.
         mlp_ratio: the channel mixer's hidden width over `embed_dim`.
-        token_mixer: the name of the first slot's mixer.
-        channel_mixer: the name of the second slot's mixer.
+        token_mixer: the first slot's mixer, such as "softmax" or "gla(causal=true)".
+        channel_mixer: the second slot's mixer, or "none".
         positional: this layer's encoding.
         dropout: the rate on each mixer's output and on the hidden channels.
         stochastic_depth: the rate at which an example skips a mixer.
+        norm: "layer" or "rms".
+        depth: the model's blocks, for a mixer whose starting weights depend on that.
         norm_epsilon: added to the variance in each norm.
         dtype: of the matrix products. Parameters, norms and the residual stream stay in float32.
     """
@@ -42,19 +41,20 @@ class TransformerEncoderBlock(nnx.Module):
         positional: PositionalModule | None = None,
         dropout: float = 0.0,
         stochastic_depth: float = 0.0,
+        norm: str = "layer",
+        depth: int = 1,
         norm_epsilon: float = 1e-6,
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        require_choice("token mixer", token_mixer, TOKEN_MIXERS)
-        require_choice("channel mixer", channel_mixer, CHANNEL_MIXERS)
-        make_token_mixer: Any = TOKEN_MIXERS[token_mixer]
-        make_channel_mixer: Any = CHANNEL_MIXERS[channel_mixer]
-        hidden = max(1, round(mlp_ratio * embed_dim))
-        self.token_norm = LayerNorm(embed_dim, epsilon=norm_epsilon)
-        self.token_mixer = make_token_mixer(embed_dim, num_heads, positional=positional, dtype=dtype, rngs=rngs)
-        self.channel_norm = LayerNorm(embed_dim, epsilon=norm_epsilon)
-        self.channel_mixer = make_channel_mixer(embed_dim, hidden, dropout=dropout, dtype=dtype, rngs=rngs)
+        require_choice("norm", norm, NORMS)
+        shared = {"embed_dim": embed_dim, "dtype": dtype, "rngs": rngs}
+        first, second = token_slot(token_mixer), channel_slot(channel_mixer)
+        hidden, empty = max(1, round(mlp_ratio * embed_dim)), second.name == "none"
+        self.token_norm = NORMS[norm](embed_dim, epsilon=norm_epsilon)
+        self.token_mixer = first.build(num_heads=num_heads, positional=positional, depth=depth, **shared)
+        self.channel_norm = None if empty else NORMS[norm](embed_dim, epsilon=norm_epsilon)
+        self.channel_mixer = None if empty else second.build(hidden_dim=hidden, dropout=dropout, **shared)
         self.dropout, self.stochastic_depth = dropout, stochastic_depth
         self.deterministic = False
         require_rates(dropout=dropout, stochastic_depth=stochastic_depth)
@@ -76,15 +76,58 @@ class TransformerEncoderBlock(nnx.Module):
         self, x: Float[Array, "batch tokens width"], context: Context, keep: int
     ) -> Float[Array, "batch keep width"]:
         """The outputs of the first `keep` tokens, without the work that only the others need."""
-        needed = keep if self.channel_mixer.tokenwise else x.shape[1]
+        needed = keep if self.channel_mixer is None or self.channel_mixer.tokenwise else x.shape[1]
         change = self.token_mixer.mix(self.token_norm(x), context.branch(0), needed)
         x = x[:, :needed] + self._dropped(change, context.branch(1))
+        if self.channel_mixer is None or self.channel_norm is None:
+            return x
         change = self.channel_mixer.mix(self.channel_norm(x), context.branch(2))
         return (x + self._dropped(change, context.branch(3)))[:, :keep]
 
     def _dropped(self, change: Array, context: Context) -> Array:
         change = context.branch(0).dropout(change, self.dropout)
         return context.branch(1).dropout(change, self.stochastic_depth, whole_examples=True)
+
+
+class FNetBlock(TransformerEncoderBlock):
+    """FNet's block: y = norm(x + Re fft2(x)), then norm(y + MLP(y)), with the tanh GELU.
+
+    With `pre_norm` it is the block of the `fnet` architecture instead: norms first, and an orthonormal transform.
+
+    Source: Lee-Thorp et al., FNet, arXiv 2105.03824.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        *,
+        mlp_ratio: float = 4.0,
+        pre_norm: bool = False,
+        dropout: float = 0.0,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        super().__init__(
+            embed_dim,
+            1,
+            mlp_ratio=mlp_ratio,
+            token_mixer="fnet" if pre_norm else "fnet(orthonormal=false)",
+            channel_mixer="mlp" if pre_norm else "mlp(activation=gelu-tanh)",
+            dropout=dropout,
+            norm_epsilon=1e-6 if pre_norm else 1e-12,
+            dtype=dtype,
+            rngs=rngs,
+        )
+        self.pre_norm = pre_norm
+
+    def apply(
+        self, x: Float[Array, "batch tokens width"], context: Context, keep: int
+    ) -> Float[Array, "batch keep width"]:
+        if self.pre_norm:
+            return super().apply(x, context, keep)
+        assert self.channel_mixer is not None and self.channel_norm is not None
+        x = self.token_norm(x[:, :keep] + self.token_mixer.mix(x, context, keep))
+        return self.channel_norm(x + self._dropped(self.channel_mixer.mix(x, context.branch(2)), context.branch(3)))
 
 
 def require_rates(**rates: float) -> None:

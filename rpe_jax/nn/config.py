@@ -2,19 +2,21 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from rpe_jax._errors import UsageError, require_choice
+from rpe_jax._errors import UsageError
 from rpe_jax._fields import normalise_fields, require_positive
 from rpe_jax.encodings import Dims, Encoding, encoding
+from rpe_jax.encodings.composition import join, parts_of
+from rpe_jax.encodings.names import ENCODINGS
 from rpe_jax.nn.block import require_rates
-from rpe_jax.nn.channel_mixers import CHANNEL_MIXERS
+from rpe_jax.nn.mixer import ChannelMixer, TokenMixer
 from rpe_jax.nn.neighbourhood import require_constraint
+from rpe_jax.nn.slots import Slot, channel_slot, token_slot
 from rpe_jax.nn.stems import patch_grid, small_patch_size
-from rpe_jax.nn.token_mixers import TOKEN_MIXERS
-from rpe_jax.nn.token_mixers.softmax import head_width
+from rpe_jax.nn.token_mixers.heads import head_width
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,7 @@ class ModelConfig:
         img_size: the side, or (height, width), of the training images. Other sizes work at call time.
         in_channels: channels in a pixel, or features in a token.
         num_classes: logits.
-        stem: "patch" for images, or "tokens" for the caller's own tokens and positions.
+        stem: "patch" or "conv" for images, or "tokens" for the caller's own tokens and positions.
         patch_size: the side of a patch. By default 16 or, for images under 96 pixels, a size that suits them.
         coords: coordinates in a position, for the "tokens" stem.
         grid: for the "tokens" stem, the shape of the grid that whole-number positions index. Tables need it.
@@ -33,7 +35,7 @@ class ModelConfig:
         depth: blocks.
         num_heads: attention heads. By default heads are 32 channels wide, or 64 from a width of 192.
         mlp_ratio: the channel mixer's hidden width over `embed_dim`.
-        token_mixer: the name of every block's token mixer, or a name for each block.
+        token_mixer: every block's token mixer, such as "linear" or "gla(causal=true)", or one for each block.
         channel_mixer: likewise for the channel mixers.
         pool: read the result from a "class" token, or from the "mean" of the tokens. By default a class token,
             unless attention is constrained.
@@ -45,6 +47,7 @@ class ModelConfig:
         positions: "grid" gives a patch (x, y); "raster" gives it one index, row by row.
         dropout: the rate on the embedded tokens, each mixer's output and the hidden channels.
         stochastic_depth: the rate at which an example skips a mixer of the last block. It rises evenly with depth.
+        norm: "layer" or "rms".
         norm_epsilon: added to the variance in each norm.
         dtype: of the matrix products. Parameters, norms, angles and P stay in float32.
     """
@@ -52,7 +55,7 @@ class ModelConfig:
     img_size: int | tuple[int, int] = 224
     in_channels: int = 3
     num_classes: int = 1000
-    stem: Literal["patch", "tokens"] = "patch"
+    stem: Literal["patch", "conv", "tokens"] = "patch"
     patch_size: int = None  # pyright: ignore[reportAssignmentType] - chosen from img_size
     coords: int | None = None
     grid: tuple[int, ...] | None = None
@@ -70,6 +73,7 @@ class ModelConfig:
     positions: Literal["grid", "raster"] = "grid"
     dropout: float = 0.0
     stochastic_depth: float = 0.0
+    norm: Literal["layer", "rms"] = "layer"
     norm_epsilon: float = 1e-6
     dtype: Literal["float32", "bfloat16"] = "float32"
 
@@ -89,16 +93,30 @@ class ModelConfig:
             raise UsageError("coords and stem='tokens' go together: patches have the coordinates of their grid.")
         if self.stem == "tokens" and self.positions == "raster":
             raise UsageError("positions='raster' numbers patches, but this model is given its tokens' positions.")
-        if self.stem == "patch" and self.grid is not None:
+        if self.stem != "tokens" and self.grid is not None:
             raise UsageError("grid is for stem='tokens'. The grid of patches follows from img_size and patch_size.")
+        self._settle_mixers()
         self._settle_pooling()
         self.dims  # noqa: B018 - checks the heads and the patch size
-        needed = encoding(self.encoding).hooks - {"embed"}
-        if unused := needed.difference(*(TOKEN_MIXERS[name].hooks for name, _ in self.blocks)):
-            raise UsageError(
-                f"The encoding {self.encoding} acts through {' and '.join(sorted(unused))}, which none of this "
-                "model's token mixers has. Choose an encoding that acts on the input tokens."
-            )
+        self._check_encoding()
+
+    def _check_encoding(self) -> None:
+        mixers = [mixer for mixer, _ in self.blocks]
+        for part in parts_of(encoding(self.encoding)):
+            if not any(_acts_in(part, mixer) for mixer in mixers):
+                usable = [name for name in ENCODINGS if any(_acts_in(encoding(name), mixer) for mixer in mixers)]
+                raise UsageError(
+                    f"{part} {'rotates queries and keys' if 'rotate' in part.hooks else 'adds to attention logits'}, "
+                    f"which {' or '.join(dict.fromkeys(mixer.name for mixer in mixers))} does not have. "
+                    f"Choose from: {', '.join(usable)}."
+                )
+        if self.share_encoding and len({each[1] for each in map(self.encoding_in, mixers) if each}) > 1:
+            raise UsageError("These token mixers have heads of different widths, so they cannot share an encoding.")
+
+    def encoding_in(self, mixer: Slot[TokenMixer]) -> tuple[Encoding, Dims] | None:
+        """What takes effect of the encoding in this mixer, with the sizes of its heads. None if nothing does."""
+        own = join([part for part in parts_of(encoding(self.encoding)) if _acts_in(part, mixer)])
+        return (own, mixer.cls.encoding_dims(self.dims)) if own.hooks - {"embed"} else None
 
     def _settle_pooling(self) -> None:
         require_constraint(self.attention_radius, self.attention_neighbours)
@@ -108,10 +126,8 @@ class ModelConfig:
                 "attention_radius and attention_neighbours need pool='mean': a class token would carry information "
                 "between any two tokens. Leave pool out, or set it to mean."
             )
-        if self.constrained and (free := [name for name, _ in self.blocks if not TOKEN_MIXERS[name].constrainable]):
-            raise UsageError(
-                f"The token mixer {free[0]} cannot keep to attention_radius or attention_neighbours. Leave them out."
-            )
+        if self.constrained and (free := self.unconstrainable):
+            raise UsageError(f"The {free[0]} cannot keep to attention_radius or attention_neighbours. Leave them out.")
 
     @property
     def constrained(self) -> bool:
@@ -119,19 +135,27 @@ class ModelConfig:
         return self.attention_radius is not None or self.attention_neighbours is not None
 
     @property
-    def blocks(self) -> tuple[tuple[str, str], ...]:
-        """The names of each block's token mixer and channel mixer."""
-        columns = []
-        for kind, names, table in (
-            ("token mixer", self.token_mixer, TOKEN_MIXERS),
-            ("channel mixer", self.channel_mixer, CHANNEL_MIXERS),
-        ):
-            columns.append((names,) * self.depth if isinstance(names, str) else names)
-            if len(columns[-1]) != self.depth:
-                raise UsageError(f"Name one {kind}, or one for each of the {self.depth} blocks; got {len(names)}.")
-            for name in columns[-1]:
-                require_choice(kind, name, table)
-        return tuple(zip(*columns, strict=True))
+    def unconstrainable(self) -> list[str]:
+        """The mixers that would reach past a limit on attention."""
+        first = [f"token mixer {mixer.name}" for mixer, _ in self.blocks if not mixer.cls.constrainable]
+        return first + [f"channel mixer {mixer.name}" for _, mixer in self.blocks if not mixer.cls.tokenwise]
+
+    @property
+    def blocks(self) -> tuple[tuple[Slot[TokenMixer], Slot[ChannelMixer]], ...]:
+        """Each block's token mixer and channel mixer."""
+        first, second = ((x,) * self.depth if isinstance(x, str) else x for x in (self.token_mixer, self.channel_mixer))
+        return tuple(zip(map(token_slot, first), map(channel_slot, second), strict=True))
+
+    def _settle_mixers(self) -> None:
+        """Spell the mixers in one way, so that equal models have equal options."""
+        for field, read in ("token_mixer", token_slot), ("channel_mixer", channel_slot):
+            given = getattr(self, field)
+            specs = tuple(str(read(spec)) for spec in ([given] if isinstance(given, str) else given))
+            if len(specs) not in (1, self.depth):
+                raise UsageError(
+                    f"Name one {field.replace('_', ' ')}, or one for each of the {self.depth} blocks; got {len(specs)}."
+                )
+            object.__setattr__(self, field, specs[0] if len(set(specs)) == 1 else specs)
 
     @property
     def image_shape(self) -> tuple[int, int]:
@@ -143,7 +167,7 @@ class ModelConfig:
         """The sizes for which the encoding's parameters are made."""
         heads = self.num_heads or _default_heads(self.embed_dim)
         grid = self.grid
-        if self.stem == "patch":
+        if self.stem != "tokens":
             grid = self.position_grid(patch_grid(*self.image_shape, self.patch_size))
         return Dims(heads, head_width(self.embed_dim, heads), self.coords, grid=grid)
 
@@ -155,3 +179,14 @@ class ModelConfig:
 def _default_heads(width: int) -> int:
     wanted = max(1, width // (64 if width >= 192 else 32))
     return next(heads for heads in range(wanted, 0, -1) if width % heads == 0)
+
+
+def _acts_in(part: Encoding, mixer: Slot[TokenMixer]) -> bool:
+    return part.hooks - {"embed"} <= mixer.cls.hooks
+
+
+def with_listed_depth(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, in which a list of mixers sets the depth unless that is given."""
+    lists = [options.get(name) for name in ("token_mixer", "channel_mixer")]
+    lengths = [len(each) for each in lists if isinstance(each, list | tuple) and len(each) > 1]
+    return {"depth": lengths[0]} | options if lengths else options

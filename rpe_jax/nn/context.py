@@ -1,6 +1,7 @@
 """What a mixer is told about the tokens, beside their values."""
 
 import dataclasses
+import math
 from typing import Self
 
 import jax
@@ -25,6 +26,7 @@ class Context:
             depend on how the batch is split among devices and micro-batches.
         positional: the encoding that all layers share, if they do.
         neighbourhood: which keys each query may read, or None for all.
+        grid: the rows and columns that the tokens after the prefix fill, row by row, whatever their positions are.
     """
 
     positions: Positions | None = None
@@ -32,6 +34,7 @@ class Context:
     keys: PRNGKeyArray | None = None
     positional: PositionalModule | None = None
     neighbourhood: Neighbourhood | None = None
+    grid: tuple[int, ...] | None = None
 
     @classmethod
     def of(
@@ -52,11 +55,33 @@ class Context:
             as_positions(positions, x.shape[:2])
         if key is not None and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
+        placed = None if positions is None else as_positions(positions)
         return cls(
-            positions=None if positions is None else as_positions(positions),
+            positions=placed,
+            grid=None if placed is None else placed.grid,
             mask=None if mask is None else jnp.asarray(mask, bool),
             keys=key if key is None or key.ndim else jax.random.split(key, len(x)),
         )
+
+    @property
+    def prefix(self) -> int:
+        """How many leading tokens are class or register tokens."""
+        return 0 if self.positions is None else self.positions.prefix
+
+    def patches(self, tokens: int, user: str) -> tuple[int, tuple[int, int]]:
+        """The prefix's length and the grid of the other tokens, for a layer that cannot do without."""
+        if not self.grid or len(self.grid) > 2 or math.prod(self.grid) != tokens - self.prefix:
+            raise UsageError(
+                f"{user} needs tokens that fill a grid row by row, as an image's patches do. For tokens with other "
+                "coordinates choose another mixer. A layer on its own takes Positions.for_grid(height, width)."
+            )
+        return self.prefix, (math.prod(self.grid[:-1]), self.grid[-1])
+
+    def without_padding(self, x: Array) -> Array:
+        """Zeros in place of the padding tokens' values."""
+        if self.mask is None:
+            return x
+        return jnp.where(self.mask.reshape(*x.shape[:2], *[1] * (x.ndim - 2)), x, 0)
 
     def branch(self, index: int) -> Self:
         """The same facts with independent dropout keys."""

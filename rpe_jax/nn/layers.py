@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from rpe_jax._errors import UsageError
@@ -20,22 +20,43 @@ class Dense(nnx.Module):
     """y = x W + b, with float32 parameters. The product is taken in `dtype`, by default the input's."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, use_bias: bool = True, dtype: DTypeLike | None = None, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        use_bias: bool = True,
+        bound: float | None = None,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        bound = inputs**-0.5
-        self.kernel = nnx.Param(jax.random.uniform(rngs.params(), (inputs, outputs), jnp.float32, -bound, bound))
+        self.kernel = nnx.Param(uniform(rngs, (inputs, outputs), bound or inputs**-0.5))
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if use_bias else None
         self.dtype = dtype
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         kernel = self.kernel[...]
-        if x.shape[-1] != len(kernel):
-            raise UsageError(f"This layer takes {len(kernel)} channels, got an array of shape {list(x.shape)}.")
-        dtype = self.dtype or jnp.result_type(x, kernel)
-        y = _product(x.reshape(-1, x.shape[-1]).astype(dtype), kernel.astype(dtype))
+        y = product(as_rows(x, len(kernel)), kernel, self.dtype)
         if self.bias is not None:
-            y += self.bias[...].astype(dtype)[None]
+            y += self.bias[...].astype(y.dtype)[None]
         return y.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], bound: float) -> Array:
+    """Starting weights between -bound and bound."""
+    return jax.random.uniform(rngs.params(), shape, jnp.float32, -bound, bound)
+
+
+def as_rows(x: ArrayLike, channels: int) -> Float[Array, "rows channels"]:
+    """A layer's input with its leading axes merged, which makes its products faster."""
+    if jnp.shape(x)[-1:] != (channels,):
+        raise UsageError(f"This layer takes {channels} channels, got an array of shape {list(jnp.shape(x))}.")
+    return jnp.reshape(x, (-1, channels))
+
+
+def product(rows: Float[Array, "rows inputs"], kernel: Array, dtype: DTypeLike | None) -> Float[Array, "rows outputs"]:
+    """The matrix product in `dtype`, by default the wider of its factors'."""
+    dtype = dtype or jnp.result_type(rows, kernel)
+    return _product(rows.astype(dtype), kernel.astype(dtype))
 
 
 @jax.custom_jvp
@@ -73,6 +94,22 @@ class LayerNorm(nnx.Module):
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         rows = _standardise(at_least_float32(x).reshape(-1, x.shape[-1]), self.epsilon)
         return (rows * self.scale[...][None] + self.bias[...][None]).reshape(x.shape)
+
+
+class RMSNorm(nnx.Module):
+    """Division by the root mean square over the last axis, in float32 or wider."""
+
+    def __init__(self, width: int, *, epsilon: float = 1e-6) -> None:
+        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        rows = at_least_float32(x).reshape(-1, x.shape[-1])
+        gain = jax.lax.rsqrt((rows * rows).mean(axis=-1, keepdims=True) + self.epsilon)
+        return (rows * gain * self.scale[...][None]).reshape(x.shape)
+
+
+NORMS: dict[str, type[LayerNorm | RMSNorm]] = {"layer": LayerNorm, "rms": RMSNorm}
 
 
 def _standardised(x: Array, epsilon: float) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from rpe_jax.encodings import Dims
 from rpe_jax.encodings.interface import Hook
 from rpe_jax.functional.positions import PositionsLike
 from rpe_jax.nn.context import Context
@@ -15,7 +16,8 @@ from rpe_jax.nn.positional import PositionalModule
 class TokenMixer(nnx.Module):
     """Moves information between tokens.
 
-    A block builds it as `cls(embed_dim, num_heads, positional=, dtype=, rngs=, **options)`.
+    A block passes those of `embed_dim`, `num_heads`, `depth`, `positional`, `dtype` and `rngs` that the constructor
+    has. Its other arguments are the options of its spec.
 
     Attributes:
         hooks: which of an encoding's `rotate` and `bias` take effect here.
@@ -49,6 +51,14 @@ class TokenMixer(nnx.Module):
         """For probes: the attention logits before any masking, or None if this mixer has no such matrix."""
         return None
 
+    @classmethod
+    def encoding_dims(cls, dims: Dims) -> Dims:
+        """The sizes of this mixer's queries and keys, in a model with these."""
+        return dims
+
+    def accept(self, positional: PositionalModule) -> None:
+        """Check an encoding that this layer is to use: its own, or one that layers share."""
+
     def with_basis(self, basis: Array) -> Self | None:
         """A copy whose weights also apply the basis P, or None if P cannot fold into this mixer."""
         return None
@@ -57,13 +67,17 @@ class TokenMixer(nnx.Module):
 class ChannelMixer(nnx.Module):
     """Transforms each token's channels.
 
-    A block builds it as `cls(embed_dim, hidden_dim, dropout=, dtype=, rngs=, **options)`.
+    A block passes those of `embed_dim`, `hidden_dim`, `dropout`, `dtype` and `rngs` that the constructor has. Its
+    other arguments are the options of its spec.
 
     Attributes:
         tokenwise: whether a token's output depends on that token alone.
     """
 
     tokenwise: ClassVar[bool] = True
+
+    def __init__(self) -> None:
+        pass
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
         """Transform the tokens, without dropout."""

@@ -15,14 +15,19 @@ from rpe_jax.encodings import encoding
 from rpe_jax.functional.positions import Positions, PositionsLike, as_positions
 from rpe_jax.functional.precision import at_least_float32
 from rpe_jax.nn.block import TransformerEncoderBlock
-from rpe_jax.nn.config import ModelConfig
+from rpe_jax.nn.config import ModelConfig, with_listed_depth
 from rpe_jax.nn.context import Context
-from rpe_jax.nn.layers import Dense, LayerNorm
+from rpe_jax.nn.convolution import ConvStem
+from rpe_jax.nn.layers import NORMS, Dense
+from rpe_jax.nn.mixer import TokenMixer
 from rpe_jax.nn.neighbourhood import Neighbourhood
 from rpe_jax.nn.placement import Placement, rescaled_grid, rescaled_positions
 from rpe_jax.nn.positional import EncodingParams, PositionalModule
+from rpe_jax.nn.slots import Slot
 from rpe_jax.nn.stems import PatchEmbedding, TokenEmbedding, patch_grid
 from rpe_jax.nn.views import replaced
+
+_IMAGE_STEMS = {"patch": PatchEmbedding, "conv": ConvStem}
 
 
 class VisionTransformer(nnx.Module):
@@ -42,6 +47,7 @@ class VisionTransformer(nnx.Module):
     def __init__(self, config: ModelConfig | None = None, *, rngs: nnx.Rngs, **options: Any) -> None:
         for name in options:
             require_choice("model option", name, [field.name for field in dataclasses.fields(ModelConfig)])
+        options = with_listed_depth(options)
         self.config = config = ModelConfig(**options) if config is None else dataclasses.replace(config, **options)
         self.encoding = encoding(config.encoding)
         width, dims = config.embed_dim, config.dims
@@ -49,36 +55,43 @@ class VisionTransformer(nnx.Module):
         backbone_key, embedding_key, attention_key, dropout_key = jax.random.split(rngs.params(), 4)
         backbone, attention = nnx.Rngs(backbone_key), nnx.Rngs(attention_key)
 
-        def positional(shared: bool) -> PositionalModule | None:
-            wanted = shared == config.share_encoding and self.encoding.hooks - {"embed"}
-            return PositionalModule(self.encoding, dims, rngs=attention) if wanted else None
+        def positional(mixer: Slot[TokenMixer]) -> PositionalModule | None:
+            own = None if config.share_encoding else config.encoding_in(mixer)
+            return own and PositionalModule(*own, rngs=attention)
 
         self.stem = (
-            PatchEmbedding(config.patch_size, config.in_channels, width, dtype=dtype, rngs=backbone)
-            if config.stem == "patch"
-            else TokenEmbedding(config.in_channels, width, dtype=dtype, rngs=backbone)
+            TokenEmbedding(config.in_channels, width, dtype=dtype, rngs=backbone)
+            if config.stem == "tokens"
+            else _IMAGE_STEMS[config.stem](config.patch_size, config.in_channels, width, dtype=dtype, rngs=backbone)
         )
         class_token = 0.02 * jax.random.normal(backbone.params(), (1, width), jnp.float32)
         self.class_token = nnx.Param(class_token) if config.pool == "class" else None
         self.embedding = EncodingParams(self.encoding.init_embedding(embedding_key, dims))
-        self.positional = nnx.data(positional(shared=True))
+        encoded = [config.encoding_in(mixer) for mixer, _ in config.blocks]
+        shared = next(filter(None, encoded), None) if config.share_encoding else None
+        self.positional = nnx.data(shared and PositionalModule(self.encoding, shared[1], rngs=attention))
         self.blocks = nnx.List(
             TransformerEncoderBlock(
                 width,
                 dims.num_heads,
                 mlp_ratio=config.mlp_ratio,
-                token_mixer=token_mixer,
-                channel_mixer=channel_mixer,
-                positional=positional(shared=False),
+                token_mixer=str(token_mixer),
+                channel_mixer=str(channel_mixer),
+                positional=positional(token_mixer),
                 dropout=config.dropout,
                 stochastic_depth=config.stochastic_depth * (index + 1) / config.depth,
+                norm=config.norm,
+                depth=config.depth,
                 norm_epsilon=config.norm_epsilon,
                 dtype=dtype,
                 rngs=backbone,
             )
             for index, (token_mixer, channel_mixer) in enumerate(config.blocks)
         )
-        self.norm = LayerNorm(width, epsilon=config.norm_epsilon)
+        for block, used in zip(self.blocks, encoded, strict=True):
+            if used and self.positional is not None:
+                block.token_mixer.accept(self.positional)
+        self.norm = NORMS[config.norm](width, epsilon=config.norm_epsilon)
         self.head = Dense(width, config.num_classes, rngs=backbone)
         self.dropout_keys = (
             nnx.RngStream(dropout_key, tag="dropout") if config.dropout or config.stochastic_depth else None
@@ -144,7 +157,12 @@ class VisionTransformer(nnx.Module):
             real = None if real is None else jnp.pad(real, ((0, 0), (1, 0)), constant_values=True)
         x = context.branch(0).dropout(self.encoding.embed(self.embedding.tree(), x, first), self.config.dropout)
         return x, dataclasses.replace(
-            context, positions=later, mask=real, positional=self.positional, neighbourhood=near
+            context,
+            positions=later,
+            mask=real,
+            positional=self.positional,
+            neighbourhood=near,
+            grid=self.stem.grid(inputs.shape),
         )
 
     def _place(

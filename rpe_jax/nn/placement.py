@@ -7,7 +7,7 @@ import numpy as np
 
 from rpe_jax._errors import UsageError
 from rpe_jax.encodings import Encoding
-from rpe_jax.encodings.composition import Chain
+from rpe_jax.encodings.composition import parts_of
 from rpe_jax.encodings.learned import Learned
 from rpe_jax.encodings.offset_tables import RelativeBias
 from rpe_jax.functional.positions import Positions
@@ -31,11 +31,6 @@ def rescaled_grid(grid: tuple[int, ...], trained: tuple[int, ...]) -> Positions:
     """
     cells = np.indices(grid).reshape(len(grid), -1).T
     return Positions(jnp.asarray(((cells + 0.5) * trained / grid - 0.5)[:, ::-1], jnp.float32), grid=grid)
-
-
-def parts_of(encoding: Encoding) -> tuple[Encoding, ...]:
-    """A chain's parts, or the encoding alone."""
-    return encoding.parts if isinstance(encoding, Chain) else (encoding,)
 
 
 def rescaled_positions(

@@ -11,7 +11,23 @@ from rpe_jax._errors import UsageError
 from rpe_jax.nn.layers import Dense
 
 
-class PatchEmbedding(nnx.Module):
+class ImageStem(nnx.Module):
+    """Makes a token for each patch of an image, row by row."""
+
+    patch_size: int
+    in_channels: int
+
+    def grid(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The rows and columns of patches in a batch of this shape."""
+        if len(shape) != 4 or shape[-1] != self.in_channels:
+            raise UsageError(
+                f"Images must have shape [batch, height, width, {self.in_channels}], with channels last, "
+                f"got {list(shape)}."
+            )
+        return patch_grid(shape[1], shape[2], self.patch_size)
+
+
+class PatchEmbedding(ImageStem):
     """Cut images into square patches, row by row, and project each to a token.
 
     Example:
@@ -26,15 +42,6 @@ class PatchEmbedding(nnx.Module):
     ) -> None:
         self.patch_size, self.in_channels = patch_size, in_channels
         self.projection = Dense(patch_size * patch_size * in_channels, embed_dim, dtype=dtype, rngs=rngs)
-
-    def grid(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """The rows and columns of patches in a batch of this shape."""
-        if len(shape) != 4 or shape[-1] != self.in_channels:
-            raise UsageError(
-                f"Images must have shape [batch, height, width, {self.in_channels}], with channels last, "
-                f"got {list(shape)}."
-            )
-        return patch_grid(shape[1], shape[2], self.patch_size)
 
     def __call__(self, images: Float[ArrayLike, "batch height width channels"]) -> Float[Array, "batch tokens dim"]:
         images, size = jnp.asarray(images), self.patch_size

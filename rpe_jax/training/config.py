@@ -64,6 +64,12 @@ class TrainingFlags:
     """Attention heads."""
     mlp_ratio: float | None = None
     """The hidden width of a block's MLP, over embed_dim."""
+    token_mixer: tuple[str, ...] | None = None
+    """Replace the architecture's token mixer, as with 'gla(causal=true)'. Several give one to each block."""
+    channel_mixer: tuple[str, ...] | None = None
+    """Likewise for the channel mixer, such as mlp, swiglu or kan."""
+    stem: Literal["patch", "conv"] | None = None
+    """Make an image's tokens from its patches, or by convolutions."""
     pool: Literal["class", "mean"] | None = None
     """Classify from a class token, or from the mean of the tokens."""
     attention_radius: float | None = None
@@ -87,6 +93,9 @@ class TrainingFlags:
     """Also log to tensorboard/ in the run folder. Needs the tensorboard extra."""
 
     def __post_init__(self) -> None:
+        for name in ("token_mixer", "channel_mixer"):
+            if isinstance(spec := getattr(self, name), str):
+                object.__setattr__(self, name, (spec,))
         normalise_fields(self)
         require_positive(self, "epochs", "max_steps", "batch_size")
 

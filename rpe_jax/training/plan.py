@@ -14,7 +14,8 @@ from rpe_jax.data import Dataset, Split
 from rpe_jax.encodings import encoding
 from rpe_jax.encodings.names import named_modules, resolve_encoding
 from rpe_jax.nn import ModelConfig, VisionTransformer
-from rpe_jax.nn.architectures import ARCHITECTURES
+from rpe_jax.nn.architectures import ARCHITECTURES, architecture_options
+from rpe_jax.nn.config import with_listed_depth
 from rpe_jax.training.batches import Augmentation, Preprocessing, steps_per_epoch
 from rpe_jax.training.config import PLACEMENT, ExperimentConfig
 from rpe_jax.training.evaluator import Evaluator
@@ -143,6 +144,7 @@ _PARTS: dict[str, Any] = {
 def requested_options(config: ExperimentConfig) -> dict[str, Any]:
     """The options that the user set, and that bear on the result."""
     values = dataclasses.asdict(config)
+    values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}  # as in JSON
     return {name: value for name, value in values.items() if value is not None and name not in PLACEMENT}
 
 
@@ -157,17 +159,16 @@ def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
     """Resolve the options: the user's come first, then the preset's, then the architecture's."""
     check_names(config)
     shape, given = dataset.train.inputs.shape[1:], requested_options(config)
-    options = PRESETS[config.preset].options(dataset.name, shape) | given
-    architecture = options.setdefault("architecture", "vit")
-    options = ARCHITECTURES[architecture].options | options
+    options = PRESETS[config.preset].options(dataset.name, shape) | with_listed_depth(given)
     if "pool" not in given and options.keys() & {"attention_radius", "attention_neighbours"}:
         options["pool"] = "mean"
     if dataset.train.positions is None:
         inputs = {"img_size": shape[:2]}
-    elif "patch_size" in given:
-        raise UsageError(f"patch_size applies to images, but {dataset.name} is tokens. Leave it out.")
+    elif for_images := given.keys() & {"patch_size", "stem"}:
+        raise UsageError(f"{min(for_images)} applies to images, but {dataset.name} is tokens. Leave it out.")
     else:
         inputs = {"stem": "tokens", "coords": dataset.train.positions.shape[-1], "grid": dataset.grid}
+    options = architecture_options(options.setdefault("architecture", "vit"), options | inputs)
     resolved = resolve_encoding(options["encoding"], options.get("rotary_defaults", ""))
     places = [split.positions for split in (dataset.train, dataset.validation, dataset.test)]
     if resolved.integer_positions and any(each is not None and (each % 1).any() for each in places):
@@ -176,7 +177,7 @@ def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
             "numbers. Choose an encoding that takes any, such as cayley, sinusoidal or alibi."
         )
     model = ModelConfig(
-        **_fields_of(ModelConfig, options | inputs | {"encoding": resolved}),
+        **_fields_of(ModelConfig, options | {"encoding": resolved}),
         in_channels=shape[-1],
         num_classes=dataset.num_classes,
     )

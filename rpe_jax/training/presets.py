@@ -21,7 +21,6 @@ _GREY: Options = {
     "depth": 4,
     "num_heads": 4,
     "mlp_ratio": 2.0,
-    "pool": "class",
     "epochs": 5,
     "batch_size": 128,
     "optimizer": "muon",
@@ -35,7 +34,7 @@ _GREY: Options = {
 _COLOUR: Options = _GREY | {"patch_size": 4, "embed_dim": 96, "num_heads": 3, "pool": "mean", "flip": True}
 _TUNED: dict[str, Options] = {
     "mnist": _GREY | {"learning_rate": 6e-3, "crop_padding": 1},
-    "mnist-5k": _GREY | {"epochs": 20, "crop_padding": 1},
+    "mnist-5k": _GREY | {"epochs": 20, "learning_rate": 6e-3, "crop_padding": 1},
     "fashion-mnist": _GREY | {"learning_rate": 6e-3, "flip": True},
     "cifar10": _COLOUR | {"epochs": 7, "learning_rate": 5e-3},
     **dict.fromkeys(

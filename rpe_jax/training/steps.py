@@ -17,9 +17,6 @@ from rpe_jax.functional import Positions
 from rpe_jax.training.batches import PADDING, Augmentation, Examples, Preprocessing
 from rpe_jax.training.devices import AXIS, BatchLayout, on_cpu, sharding
 
-# XLA stops at 256-bit vectors unless told otherwise. A CPU without wider ones ignores the preference.
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-
 
 class TrainState(NamedTuple):
     """All arrays of a model and its optimiser, as flat lists, which are the cheapest to pass to a compiled call."""
@@ -185,5 +182,9 @@ def compile_step(program: TrainProgram | EvalProgram, *arguments: Any) -> jax.st
 @functools.lru_cache(maxsize=64)
 def _compile(program: TrainProgram | EvalProgram, tree: Any, shapes: tuple[Any, ...]) -> jax.stages.Compiled:
     function = jit_train(program) if isinstance(program, TrainProgram) else jit_eval(program)
-    options = _CPU_OPTIONS if on_cpu(program.mesh) else None
-    return function.lower(*tree.unflatten(shapes)).compile(options)
+    return function.lower(*tree.unflatten(shapes)).compile(compiler_options(program.mesh))
+
+
+def compiler_options(mesh: Mesh) -> dict[str, Any] | None:
+    """XLA stops at 256-bit vectors unless told otherwise. A CPU without wider ones ignores the preference."""
+    return {"xla_cpu_prefer_vector_width": 512} if on_cpu(mesh) else None

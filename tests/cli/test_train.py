@@ -79,6 +79,17 @@ def test_every_encoding_trains(spec, tiny, tmp_path, capfd):
             assert any(np.any(array) for key, array in saved.optimizer.items() if key.endswith(name)), name
 
 
+def test_a_list_of_mixers_trains_opens_and_is_probed(tiny, capfd):
+    command = tiny.command("run", **BRIEF | {"depth": None, "encoding": "rope", "stem": "conv"})
+    command += ["--token-mixer", "fnet", "linear(feature_map=relu)", "--channel-mixer", "none"]
+    result = printed(command, capfd)
+    assert printed(command, capfd) == result
+    assert load_model("run").config.token_mixer == ("fnet", "linear(feature_map=relu)")
+    probed = printed(["probe", "run", f"--data-dir={tiny.data_dir}", "--no-pictures", "--resolutions"], capfd)
+    assert probed["accuracy"] == probed["translated_accuracy"] == result["test_accuracy"]
+    assert "without attention weights" in probed["skipped"]["attention distance"]
+
+
 def test_position_augmentation_changes_training_and_validation_can_be_left_out(tiny, capfd):
     options = BRIEF | {"encoding": "rope", "validation_fraction": 0, "max_steps": 1, "label_smoothing": 0}
     moved = {"position_shift": 1, "position_jitter": 2, "position_rescale": 2}
@@ -145,6 +156,8 @@ def test_the_fallback_is_named_everywhere_and_never_replaces_a_choice(tiny, tmp_
         ({"data": "minst"}, "Did you mean 'mnist'"),
         ({"preset": "refrence"}, "Did you mean 'reference'"),
         ({"architecture": "vitt"}, "Did you mean 'vit'"),
+        ({"architecture": "mamba", "encoding": "rope"}, "Choose from: none, learned"),
+        ({"token_mixer": "mamab"}, "Did you mean 'mamba'"),
         ({"patch_size": 5}, "does not divide a 8 x 12"),
         ({"epochs": 0}, "epochs must be above 0"),
         ({"seed": -1}, "seed must be"),

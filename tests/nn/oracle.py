@@ -14,8 +14,12 @@ SIZES = {"img_size": (4, 6), "patch_size": 2, "in_channels": 3, "num_classes": 5
 
 def random_model(**options):
     """A model in evaluation mode whose parameters are all drawn by NumPy."""
-    shapes = nnx.eval_shape(lambda: VisionTransformer(**SIZES | {"depth": 2} | options, rngs=nnx.Rngs(0)))
-    graphdef, state = nnx.split(shapes)
+    return randomise(lambda: VisionTransformer(**SIZES | {"depth": 2} | options, rngs=nnx.Rngs(0)))
+
+
+def randomise(build):
+    """The same for any module."""
+    graphdef, state = nnx.split(nnx.eval_shape(build))
     rng = np.random.default_rng(0)
     model = nnx.merge(graphdef, jax.tree.map(lambda x: (0.4 * rng.normal(size=x.shape)).astype(x.dtype), state))
     model.eval()

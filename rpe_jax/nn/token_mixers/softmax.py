@@ -6,17 +6,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from rpe_jax._errors import UsageError
-from rpe_jax.functional.basis import apply_basis
-from rpe_jax.nn.attend import BiasFunction, attend, attention_logits
+from rpe_jax.nn.attend import BiasFunction, Score, attend, attention_logits
 from rpe_jax.nn.context import Context
 from rpe_jax.nn.layers import Dense
-from rpe_jax.nn.mixer import TokenMixer
 from rpe_jax.nn.positional import PositionalModule
-from rpe_jax.nn.views import replaced
+from rpe_jax.nn.token_mixers.heads import HeadedMixer, positions_in, rotated
 
 
-class MultiHeadSelfAttention(TokenMixer):
+class MultiHeadSelfAttention(HeadedMixer):
     """Softmax attention with any encoding's rotation and bias. A basis P is folded into the weights.
 
     Example:
@@ -40,66 +37,46 @@ class MultiHeadSelfAttention(TokenMixer):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.num_heads, self.head_dim = num_heads, head_width(embed_dim, num_heads)
-        if positional is not None:
-            if not isinstance(positional, PositionalModule):
-                raise UsageError(f"positional must be a PositionalModule(spec, dims, rngs=rngs), got {positional!r}.")
-            dims = positional.dims
-            if (dims.num_heads, dims.kv_heads, dims.head_dim) != (num_heads, num_heads, self.head_dim):
-                raise UsageError(f"This layer has {num_heads} heads of width {self.head_dim}; its encoding has {dims}.")
-        self.positional = nnx.data(positional)
-        self.query = Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs)
-        self.key = Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs)
-        self.value = Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs)
-        self.output = Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs)
+        self._set_heads(embed_dim, num_heads, positional)
+        self._set_projections(lambda: Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs))
 
     def mix(
         self, x: Float[Array, "batch tokens width"], context: Context, keep: int
     ) -> Float[Array, "batch keep width"]:
-        q, k, bias = self._encoded(x, context, keep)
-        positions = context.positions.first(keep) if context.positions and bias else None
-        v = self._heads(self.value(x))
-        mixed = attend(q, k, v, mask=context.mask, bias=bias, positions=positions, neighbourhood=context.neighbourhood)
-        return self.output(mixed.reshape(len(x), keep, -1))
+        return self.output(self._attended(x, self.value(x), context, keep))
 
     def logits(
         self, x: Float[Array, "batch tokens width"], context: Context
     ) -> Float[Array, "batch heads tokens tokens"]:
         q, k, bias = self._encoded(x, context, x.shape[1])
         term = bias(q, context.positions) if context.positions and bias else None
-        return attention_logits(q.swapaxes(1, 2), k.swapaxes(1, 2), term)
+        return attention_logits(q.swapaxes(1, 2), k.swapaxes(1, 2), term, self._score())
+
+    def with_basis(self, basis: Array) -> Self | None:
+        return self._with_based_weights(basis)
+
+    def _score(self) -> Score | None:
+        """What replaces the scaled dot product."""
+        return None
+
+    def _attended(self, x: Array, values: Array, context: Context, keep: int) -> Array:
+        """The heads' outputs side by side, for the first `keep` tokens."""
+        q, k, bias = self._encoded(x, context, keep)
+        return attend(
+            q,
+            k,
+            self._heads(values),
+            mask=context.mask,
+            bias=bias,
+            positions=context.positions.first(keep) if context.positions and bias else None,
+            neighbourhood=context.neighbourhood,
+            score=self._score(),
+        ).reshape(len(x), keep, -1)
 
     def _encoded(self, x: Array, context: Context, keep: int) -> tuple[Array, Array, BiasFunction | None]:
         """The first `keep` queries and all keys, rotated, and the encoding's term for their logits."""
-        layer, positional = self, self.positional or context.positional
-        if positional is not None and (folded := positional.fold()):
-            layer, positional = self.with_basis(folded[0]), folded[1]
-        q, k = self._heads(layer.query(x[:, :keep])), self._heads(layer.key(x))
-        if positional is None:
+        layer, positional = self._folded(context)
+        q, k = rotated(positional, self._heads(layer.query(x[:, :keep])), self._heads(layer.key(x)), context)
+        if positional is None or "bias" not in positional.encoding.hooks:
             return q, k, None
-
-        positions = context.positions
-        if positions is None:
-            raise UsageError("This layer has an encoding, so it needs the tokens' positions: layer(x, positions).")
-        bias = (lambda q, at: positional.bias(q, at, positions)) if "bias" in positional.encoding.hooks else None
-        return *positional(q, k, positions.first(keep), positions), bias
-
-    def with_basis(self, basis: Array) -> Self:
-        def fold(weights: nnx.Param) -> nnx.Param:
-            return nnx.Param(apply_basis(basis, self._heads(weights[...])).reshape(weights.shape))
-
-        def folded(dense: Dense) -> Dense:
-            assert dense.bias is not None
-            return replaced(dense, kernel=fold(dense.kernel), bias=fold(dense.bias))
-
-        return replaced(self, query=folded(self.query), key=folded(self.key))
-
-    def _heads(self, x: Array) -> Array:
-        return x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
-
-
-def head_width(embed_dim: int, num_heads: int) -> int:
-    """The channels in one head."""
-    if num_heads < 1 or embed_dim % num_heads:
-        raise UsageError(f"num_heads={num_heads} must divide embed_dim={embed_dim}. Change one of them.")
-    return embed_dim // num_heads
+        return q, k, lambda q, at: positional.bias(q, at, positions_in(context))

@@ -1,0 +1,31 @@
+# pyright: reportMissingImports=false
+"""mambapy's Vision Mamba layer, with its parallel scan."""
+
+import importlib.util
+from collections.abc import Callable
+
+import jax
+
+from rpe_jax._errors import UsageError
+from rpe_jax.training.devices import usable_cores
+
+
+def require_mambapy() -> None:
+    if missing := [name for name in ("torch", "mambapy") if not importlib.util.find_spec(name)]:
+        raise UsageError(f"--peers needs {', '.join(missing)}. In the project's folder: pip install '.[peers]'")
+
+
+def mambapy_gradient(width: int, tokens: int) -> Callable[[], None]:
+    """One layer's forward and backward pass on the CPU, for a batch of 1."""
+    import torch
+    from mambapy.vim import MambaConfig, VMambaBlock
+
+    if jax.default_backend() != "cpu":
+        raise UsageError("mambapy is timed on the CPU only. Set JAX_PLATFORMS=cpu, or leave out --peers.")
+    torch.set_num_threads(usable_cores())
+    layer, x = VMambaBlock(MambaConfig(d_model=width, n_layers=1)), torch.randn(1, tokens, width, requires_grad=True)
+
+    def gradient() -> None:
+        torch.autograd.grad(layer(x).square().sum(), [x, *layer.parameters()])
+
+    return gradient

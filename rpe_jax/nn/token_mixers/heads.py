@@ -1,0 +1,93 @@
+"""What the mixers with queries and keys have in common."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+from flax import nnx
+from jaxtyping import Array
+
+from rpe_jax._errors import UsageError
+from rpe_jax.encodings import Dims
+from rpe_jax.functional.basis import apply_basis
+from rpe_jax.functional.positions import Positions
+from rpe_jax.nn.context import Context
+from rpe_jax.nn.layers import Dense
+from rpe_jax.nn.mixer import TokenMixer
+from rpe_jax.nn.positional import PositionalModule
+from rpe_jax.nn.views import replaced
+
+
+class HeadedMixer(TokenMixer):
+    """A token mixer with heads, and layers that make its queries, keys, values and output."""
+
+    query: Any
+    key: Any
+    value: Any
+    output: Any
+
+    def _set_heads(self, embed_dim: int, num_heads: int, positional: PositionalModule | None) -> None:
+        self.num_heads = num_heads
+        self.head_dim = self.encoding_dims(Dims(max(num_heads, 1), head_width(embed_dim, num_heads))).head_dim
+        if positional is not None:
+            if not isinstance(positional, PositionalModule):
+                raise UsageError(f"positional must be a PositionalModule(spec, dims, rngs=rngs), got {positional!r}.")
+            if positional.encoding.hooks - {"embed"} - self.hooks:
+                raise UsageError(
+                    f"{type(self).__name__} has no logits, so it cannot add the bias of {positional.encoding}. "
+                    "Choose a rotation, such as rope or cayley."
+                )
+            self.accept(positional)
+        self.positional = nnx.data(positional)
+
+    def accept(self, positional: PositionalModule) -> None:
+        dims = positional.dims
+        if (dims.num_heads, dims.kv_heads, dims.head_dim) != (self.num_heads, self.num_heads, self.head_dim):
+            raise UsageError(
+                f"This layer has {self.num_heads} heads of width {self.head_dim}; its encoding has {dims}."
+            )
+
+    def _set_projections(self, make: Callable[[], Any]) -> None:
+        self.query, self.key, self.value, self.output = make(), make(), make(), make()
+
+    def _heads(self, x: Array) -> Array:
+        return x.reshape(*x.shape[:-1], self.num_heads, x.shape[-1] // self.num_heads)
+
+    def _folded(self, context: Context) -> tuple[Self, PositionalModule | None]:
+        """This layer and its encoding, with P moved into the weights if it can be."""
+        positional = self.positional or context.positional
+        if positional is not None and (folded := positional.fold()) and (layer := self.with_basis(folded[0])):
+            return layer, folded[1]
+        return self, positional
+
+    def _with_based_weights(self, basis: Array) -> Self:
+        """`with_basis`, for a mixer whose dense queries and keys go straight to the rotation."""
+
+        def fold(weights: nnx.Param) -> nnx.Param:
+            return nnx.Param(apply_basis(basis, self._heads(weights[...])).reshape(weights.shape))
+
+        def folded(dense: Dense) -> Dense:
+            return replaced(dense, kernel=fold(dense.kernel), bias=None if dense.bias is None else fold(dense.bias))
+
+        return replaced(self, query=folded(self.query), key=folded(self.key))
+
+
+def rotated(positional: PositionalModule | None, q: Array, k: Array, context: Context) -> tuple[Array, Array]:
+    """The queries, which are the first tokens', and all keys under the encoding's rotation."""
+    if positional is None:
+        return q, k
+    positions = positions_in(context)
+    return positional(q, k, positions.first(q.shape[1]), positions)
+
+
+def positions_in(context: Context) -> Positions:
+    """The positions, which a layer with an encoding must have."""
+    if context.positions is None:
+        raise UsageError("This layer has an encoding, so it needs the tokens' positions: layer(x, positions).")
+    return context.positions
+
+
+def head_width(embed_dim: int, num_heads: int) -> int:
+    """The channels in one head."""
+    if num_heads < 1 or embed_dim % num_heads:
+        raise UsageError(f"num_heads={num_heads} must divide embed_dim={embed_dim}. Change one of them.")
+    return embed_dim // num_heads

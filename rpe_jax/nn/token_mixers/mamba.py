@@ -1,0 +1,115 @@
+"""Mamba's selective state-space layer, in one direction or in both."""
+
+import math
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from rpe_jax._errors import require_at_least, require_choice
+from rpe_jax.functional.precision import at_least_float32
+from rpe_jax.functional.scans import ScanMethod, selective_scan
+from rpe_jax.nn.context import Context
+from rpe_jax.nn.layers import Dense, uniform
+from rpe_jax.nn.mixer import TokenMixer
+from rpe_jax.nn.ordering import reading_order
+
+
+class _Direction(nnx.Module):
+    """One direction's convolution and state-space parameters."""
+
+    def __init__(
+        self, channels: int, states: int, taps: int, rank: int, dtype: DTypeLike | None, rngs: nnx.Rngs
+    ) -> None:
+        self.taps = nnx.Param(uniform(rngs, (taps, channels), taps**-0.5))
+        self.taps_bias = nnx.Param(uniform(rngs, (channels,), taps**-0.5))
+        self.select = Dense(channels, rank + 2 * states, use_bias=False, dtype=dtype, rngs=rngs)
+        self.step = Dense(rank, channels, use_bias=False, dtype=dtype, rngs=rngs)
+        first = jnp.exp(math.log(0.01) + uniform(rngs, (channels,), math.log(10)))  # from 0.001 to 0.1
+        self.step_bias = nnx.Param(first + jnp.log(-jnp.expm1(-first)))
+        self.log_rates = nnx.Param(jnp.tile(jnp.log(jnp.arange(1, states + 1, dtype=jnp.float32))[:, None], channels))
+        self.skip = nnx.Param(jnp.ones(channels, jnp.float32))
+
+    def __call__(
+        self, x: Float[Array, "tokens batch channels"], real: Array | None, method: ScanMethod | None
+    ) -> Float[Array, "tokens batch channels"]:
+        (tokens, batch, channels), taps = x.shape, self.taps[...]
+        # As a matrix: the CPU is slow to sum the weights' gradients over more axes.
+        padded = jnp.pad(x.reshape(-1, channels), ((batch * (len(taps) - 1), 0), (0, 0)))
+        u = self.taps_bias[...][None]
+        for index, tap in enumerate(taps):
+            u = u + tap[None] * padded[batch * index : batch * (index + tokens)]
+        u, rank, states = jax.nn.silu(u), self.step.kernel.shape[0], self.log_rates.shape[0]
+        step, b, c = jnp.split(at_least_float32(self.select(u)), [rank, rank + states], axis=-1)
+        delta = jax.nn.softplus(self.step(step) + self.step_bias[...][None])
+        delta = delta if real is None else jnp.where(real.reshape(-1, 1), delta, 0)
+        signal, delta, b, c = (each.reshape(tokens, batch, -1) for each in (u, delta, b, c))
+        y = selective_scan(signal, delta, -jnp.exp(self.log_rates[...]), b, c, method)
+        return y + (self.skip[...][None] * u).reshape(x.shape)
+
+
+class SelectiveScan(TokenMixer):
+    """Mamba's layer. Each token reads those up to itself, and a class token reads all.
+
+    Args:
+        embed_dim: channels in a token.
+        d_state: states for each inner channel.
+        d_conv: the causal convolution's length.
+        expand: inner channels over `embed_dim`.
+        scan: "sequential" or "associative", which differ only in cost. By default the first on a CPU.
+        depth: the model's blocks. The output weights start smaller by its square root.
+        dtype: of the matrix products. The scan is in float32.
+
+    Source: Gu and Dao, Mamba, arXiv 2312.00752.
+    """
+
+    _directions: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        embed_dim: int,
+        *,
+        d_state: int = 16,
+        d_conv: int = 4,
+        expand: int = 2,
+        scan: ScanMethod | None = None,
+        depth: int = 1,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        require_at_least(1, embed_dim=embed_dim, d_state=d_state, d_conv=d_conv, expand=expand, depth=depth)
+        require_choice("scan", scan or "sequential", ("sequential", "associative"))
+        inner, rank = expand * embed_dim, math.ceil(embed_dim / 16)
+        self.positional = None
+        self.scan: ScanMethod | None = scan
+        self.input = Dense(embed_dim, inner, use_bias=False, dtype=dtype, rngs=rngs)
+        self.gate = Dense(embed_dim, inner, use_bias=False, dtype=dtype, rngs=rngs)
+        self.directions = nnx.List(
+            _Direction(inner, d_state, d_conv, rank, dtype, rngs) for _ in range(self._directions)
+        )
+        self.output = Dense(inner, embed_dim, use_bias=False, bound=(inner * depth) ** -0.5, dtype=dtype, rngs=rngs)
+
+    def mix(
+        self, x: Float[Array, "batch tokens width"], context: Context, keep: int
+    ) -> Float[Array, "batch keep width"]:
+        x = context.without_padding(x)
+        there, back, real = reading_order(context, x.shape[1], middle=self._directions == 2)
+        inner, real = at_least_float32(self.input(there(x).swapaxes(0, 1))), None if real is None else real.T
+        y = self.directions[0](inner, real, self.scan)
+        if self._directions == 2:
+            y = (y + self.directions[1](inner[::-1], None if real is None else real[::-1], self.scan)[::-1]) / 2
+        return self.output(back(y.swapaxes(0, 1))[:, :keep] * jax.nn.silu(self.gate(x[:, :keep])))
+
+
+class BidirectionalMamba(SelectiveScan):
+    """Vision Mamba's layer: the mean of a forward and a backward `SelectiveScan` that share their outer weights.
+
+    A class token is read in the middle of the other tokens.
+
+    Source: Zhu et al., Vision Mamba, arXiv 2401.09417.
+    """
+
+    _directions = 2

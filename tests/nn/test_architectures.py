@@ -1,0 +1,130 @@
+import jax
+import numpy as np
+import pytest
+import scipy.signal
+from flax import nnx
+
+from rpe_jax import UsageError
+from rpe_jax.nn import (
+    BidirectionalMamba,
+    CNNTransformerHybrid,
+    ConvStem,
+    FNetBlock,
+    KANLinear,
+    ModelConfig,
+    VisionMambaBackbone,
+    create_experimental_vit,
+)
+from rpe_jax.nn.architectures import ARCHITECTURES
+from tests.functional.oracles import normal
+from tests.nn.oracle import call, named, random_model, randomise
+
+pytestmark = pytest.mark.usefixtures("quick_compile")
+SMALL = {"img_size": 8, "num_classes": 3, "embed_dim": 16, "num_heads": 2, "depth": 2}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_takes_full_size_images_in_bfloat16(name):
+    def logits(images):
+        return create_experimental_vit(name, img_size=224, num_classes=1000, depth=2, dtype="bfloat16")(images)
+
+    found = jax.eval_shape(logits, jax.ShapeDtypeStruct((2, 224, 224, 3), np.float32))
+    assert (found.shape, found.dtype) == ((2, 1000), np.float32)
+
+
+def test_vim_tiny_has_its_published_size():
+    model = nnx.eval_shape(lambda: VisionMambaBackbone(depth=1, rngs=nnx.Rngs(0)))
+    total, block = (sum(x.size for x in jax.tree.leaves(nnx.state(m, nnx.Param))) for m in (model, model.blocks[0]))
+    assert total + (ARCHITECTURES["mamba"].options["depth"] - 1) * block == 7_148_008
+
+
+def test_a_list_gives_each_block_its_mixers_and_what_it_can_use_of_the_encoding():
+    options = {"token_mixer": ["softmax", "gla", "mamba(d_state=2)"], "channel_mixer": ["conv-mlp", "none", "swiglu"]}
+    model = random_model(**options, depth=3, encoding="learned+cayley+alibi", stem="conv", norm="rms")
+    encodings = [block.token_mixer.positional for block in model.blocks]
+    assert [own and str(own.encoding) for own in encodings] == ["learned+cayley+alibi", "learned+cayley", None]
+    (images,) = normal(0, (2, 4, 6, 3))
+    to_model, to_images = jax.jit(jax.grad(lambda model, x: model.folded()(x)[0, 0], (0, 1)))(model, images)
+    assert [name for name, x in named(nnx.state(to_model)).items() if not 0 < np.abs(x).max() < np.inf] == []
+    assert np.all(to_images[0]) and not np.any(to_images[1])
+
+
+def test_equal_models_have_equal_options():
+    assert ModelConfig(depth=2, token_mixer=["gla(causal=false)", "gla"]) == ModelConfig(depth=2, token_mixer="gla")
+    mixed = nnx.eval_shape(lambda: create_experimental_vit("mixed", **SMALL | {"depth": 3}))
+    assert mixed.config.token_mixer == ("fourier", "fourier", "mamba")
+    listed = nnx.eval_shape(lambda: CNNTransformerHybrid(token_mixer=["hybrid", "fnet"], rngs=nnx.Rngs(0)))
+    assert (listed.config.depth, listed.config.stem) == (2, "conv")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        (
+            "fnet",
+            {"encoding": "cayley"},
+            "Choose from: none, learned, sinusoidal, multiplicative, rotational, continuous.$",
+        ),
+        ("linear", {"encoding": "rope+alibi"}, "alibi adds to attention logits.* rope, .*liere.$"),
+        ("hybrid", {"attention_radius": 1}, "cannot keep to"),
+        ("vit", {"channel_mixer": "conv-mlp", "attention_radius": 1}, "conv-mlp cannot keep to"),
+        ("vit", {"token_mixer": ["gla", "softmax"], "share_encoding": True}, "different widths"),
+        ("vit", {"token_mixer": ["gla"] * 3}, "each of the 2 blocks"),
+    ],
+)
+def test_a_pair_that_cannot_work_is_refused(name, options, message):
+    with pytest.raises(UsageError, match=message):
+        create_experimental_vit(name, **SMALL | options)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_rotation_under_fourier_attention_warns(shared):
+    with pytest.warns(UserWarning, match="not relative"):
+        nnx.eval_shape(lambda: create_experimental_vit("fourier", **SMALL, encoding="rope", share_encoding=shared))
+
+
+def standard(x, w, name, epsilon):
+    x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+    return x * w[f"{name}.scale"] + w[f"{name}.bias"]
+
+
+def test_the_original_fnet_block():
+    block, (x,) = randomise(lambda: FNetBlock(6, rngs=nnx.Rngs(0))), normal(0, (2, 5, 6))
+    w = named(nnx.state(block))
+    y = standard(x + np.fft.fft2(x).real, w, "token_norm", 1e-12)
+    h = y @ w["channel_mixer.up.kernel"] + w["channel_mixer.up.bias"]
+    h = h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3)))
+    y = y + h @ w["channel_mixer.down.kernel"] + w["channel_mixer.down.bias"]
+    np.testing.assert_allclose(call(block, x), standard(y, w, "channel_norm", 1e-12), atol=1e-5)
+
+
+def test_the_convolutional_stem():
+    stem, (images,) = randomise(lambda: ConvStem(6, 2, 8, rngs=nnx.Rngs(0))), normal(0, (2, 12, 18, 2))
+    w, x = named(nnx.state(stem)), np.float64(images[0])
+    for index, (stride, size) in enumerate([(2, 3), (3, 5)]):
+        kernel = w[f"stages.{index}.kernel"].reshape(size, size, x.shape[-1], -1)
+        padded = np.pad(x, ((1, 1), (1, 1), (0, 0)))
+        x = np.concatenate([scipy.signal.correlate(padded, k, "valid") for k in np.moveaxis(kernel, -1, 0)], axis=-1)
+        x = standard(x[::stride, ::stride], w, f"norms.{index}", 1e-5).clip(0)
+    np.testing.assert_allclose(
+        call(stem, images)[0], x.reshape(6, 8) @ w["projection.kernel"] + w["projection.bias"], atol=1e-5
+    )
+
+
+def test_mamba_starts_as_published():
+    for direction in jax.jit(lambda: BidirectionalMamba(32, rngs=nnx.Rngs(0)))().directions:
+        steps = np.logaddexp(0, direction.step_bias[...])
+        assert 1e-3 < steps.min() < 3e-3 and 0.03 < steps.max() < 0.1
+        np.testing.assert_allclose(np.exp(direction.log_rates[:, 5]), np.arange(1, 17), rtol=1e-6)
+
+
+def test_a_new_grid_keeps_the_curves():
+    layer, (x,) = KANLinear(2, 3, rngs=nnx.Rngs(0)), normal(0, (200, 2))
+    assert np.abs(layer.coefficients[...]).max() < 0.05
+    layer.coefficients[...] = np.broadcast_to(np.arange(8, dtype=np.float32)[:, None, None] ** 2 / 20, (8, 2, 3))
+    x = np.clip(0.2 * x + 0.3, -0.9, 0.9)
+    before, sizes = call(layer, x), np.abs(layer.coefficients[...]).mean(axis=0)
+    assert layer.penalty() == pytest.approx(sizes.sum() + np.log(6), rel=1e-5)
+    layer.update_grid(x)
+    np.testing.assert_allclose(layer.knots[3], x.min(axis=0), atol=1e-3)
+    np.testing.assert_allclose(call(layer, x), before, atol=1e-4)
