@@ -70,12 +70,13 @@ class Context:
 
     def patches(self, tokens: int, user: str) -> tuple[int, tuple[int, int]]:
         """The prefix's length and the grid of the other tokens, for a layer that cannot do without."""
-        if not self.grid or len(self.grid) > 2 or math.prod(self.grid) != tokens - self.prefix:
+        grid = list(self.grid or ())
+        if len(grid) not in (1, 2) or math.prod(grid) != tokens - self.prefix:
             raise UsageError(
                 f"{user} needs tokens that fill a grid row by row, as an image's patches do. For tokens with other "
                 "coordinates choose another mixer. A layer on its own takes Positions.for_grid(height, width)."
             )
-        return self.prefix, (math.prod(self.grid[:-1]), self.grid[-1])
+        return self.prefix, (math.prod(grid[:-1]), grid[-1])
 
     def without_padding(self, x: Array) -> Array:
         """Zeros in place of the padding tokens' values."""
