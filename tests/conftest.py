@@ -22,14 +22,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-FULL_DATA = os.environ.pop("RPE_JAX_DATA_DIR", None)
+FULL_DATA = os.environ.get("RPE_JAX_DATA_DIR")
 if FULL_DATA:
     FULL_DATA = os.path.abspath(FULL_DATA)  # noqa: PTH100
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep the user's cache folder out of every test and of the commands that tests start."""
+    """Keep the user's cache and data folders out of every test and of the commands that tests start."""
+    os.environ.pop("RPE_JAX_DATA_DIR", None)  # not at import, or parallel workers would not inherit it
     folder = tmp_path_factory.mktemp("cache")
     os.environ["RPE_JAX_CACHE_DIR"] = str(folder)
     # Those commands find the slow programs that this process has compiled.

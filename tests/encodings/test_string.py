@@ -241,7 +241,7 @@ def test_parameters_survive_orbax(tmp_path):
         (lambda: random_params("sparse-cayley(fraction=1.5)"), "between 0 and 1"),
         (lambda: random_params("caley"), "Did you mean 'cayley'"),
         (lambda: rotation("cayley")({}, *normal(0, X, POSITIONS)), "init_attention"),
-        (lambda: rotation("cayley")(random_params("cayley"), *normal(0, (2, 4, 5, 8), POSITIONS)), "Its axes are"),
+        (lambda: rotation("cayley")(random_params("cayley"), *normal(0, (2, 4, 5, 8), POSITIONS)), "The axes are"),
         (lambda: rotation("cayley")(random_params("cayley"), *normal(0, X, (6, 3))), "6 positions for 5 tokens"),
     ],
 )
