@@ -35,7 +35,7 @@ class Arguments:
     preset: str = "reference"
     """The model and the optimiser."""
     encodings: tuple[str, ...] = ("none", "rope-mixed", "cayley")
-    """Encoding specs."""
+    """Encoding specs, or default for each architecture's own."""
     architectures: tuple[str, ...] = ("vit",)
     """Each is timed with each encoding."""
     batch_size: int | None = None
@@ -66,7 +66,7 @@ def measure(arguments: Arguments) -> list[dict[str, Any]]:
     plans = [
         make_plan(dataclasses.replace(shared, architecture=architecture, encoding=encoding), dataset)
         for architecture in arguments.architectures
-        for encoding in arguments.encodings
+        for encoding in (None if spec == "default" else spec for spec in arguments.encodings)
     ]
     if arguments.peers:
         require_peers(plans[0], mesh)

@@ -11,6 +11,7 @@ from rpe_jax._errors import UsageError
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.encodings import encoding
+from rpe_jax.nn.architectures import architecture_options
 from rpe_jax.training import ExperimentConfig, join_hosts, run_experiment
 
 
@@ -48,14 +49,15 @@ def run(arguments: Arguments) -> int:
 
 def _require_effect(arguments: Arguments) -> None:
     """A study applies these options to the encodings that can use them. For a single run, no effect is a mistake."""
-    if arguments.encoding is None or not (arguments.share_encoding or arguments.rotary_defaults):
+    if not (arguments.share_encoding or arguments.rotary_defaults):
         return
+    spec = arguments.encoding or architecture_options(arguments.architecture or "vit", {})["encoding"]
     with contextlib.redirect_stdout(sys.stderr):  # a user's own encoding may print as it is imported
-        hooks = encoding(arguments.encoding).hooks
+        hooks = encoding(spec).hooks
     if arguments.share_encoding and hooks <= {"embed"}:
-        raise UsageError(f"--share-encoding cannot apply: {arguments.encoding} acts in no layer. Leave it out.")
+        raise UsageError(f"--share-encoding cannot apply: {spec} acts in no layer. Leave it out.")
     if arguments.rotary_defaults and "rotate" not in hooks:
-        raise UsageError(f"--rotary-defaults cannot apply: {arguments.encoding} has no rotation. Leave it out.")
+        raise UsageError(f"--rotary-defaults cannot apply: {spec} has no rotation. Leave it out.")
 
 
 @contextlib.contextmanager

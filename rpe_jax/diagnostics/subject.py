@@ -169,8 +169,10 @@ class OwnSubject(Subject):
         return programs.passes_a_call(self.mesh) * programs.examples_at_once(self.tokens(resolution), self.mesh)
 
     def rounding(self, change: Change) -> float:
-        blind = not self.encoding.hooks and not self.config.constrained
-        if not ((change.offset and self.encoding.relative) or (change.shuffle is not None and blind)):
+        config, hooks = self.config, self.encoding.hooks
+        blind = not (hooks or config.constrained or config.unconstrainable or config.stem == "conv")
+        relative = self.encoding.relative and ("rotate" not in hooks or all(m.cls.isotropic for m, _ in config.blocks))
+        if not ((change.offset and relative) or (change.shuffle is not None and blind)):
             return 0
         # An accelerator rounds the factors of a float32 product to fewer bits.
         return 0.1 if self.config.dtype == "bfloat16" else 1e-3 if jax.default_backend() == "cpu" else 3e-2

@@ -29,6 +29,13 @@ def _two_thirds_fourier(options: Options) -> Options:
     return {"token_mixer": ("fourier",) * first + ("mamba",) * (depth - first)}
 
 
+def _even_windows(options: Options) -> Options:
+    """Windows of 7 would leave slivers of an 8 x 8 grid."""
+    sizes = {name: options[name] for name in ("img_size", "patch_size") if name in options}
+    eight = options.get("stem") != "tokens" and ModelConfig(**sizes).dims.grid == (8, 8)
+    return {"token_mixer": "elfatt(window=4)"} if eight else {}
+
+
 _RMS = {"norm": "rms", "norm_epsilon": 1e-5}
 _SINE = "kan(basis=sine)"
 ARCHITECTURES = {
@@ -41,6 +48,7 @@ ARCHITECTURES = {
     "elfatt": Architecture(
         "global linear heads beside softmax heads in windows",
         {"token_mixer": "elfatt", "pool": "mean", "encoding": "cayley"},
+        _even_windows,
     ),
     "gla": Architecture(
         "ViG: gated linear attention in both directions",

@@ -22,11 +22,13 @@ class TokenMixer(nnx.Module):
     Attributes:
         hooks: which of an encoding's `rotate` and `bias` take effect here.
         constrainable: whether it keeps to the context's neighbourhood.
+        isotropic: whether a relative rotation stays relative here.
         positional: this layer's own encoding. If None, the context's shared one applies.
     """
 
     hooks: ClassVar[frozenset[Hook]] = frozenset()
     constrainable: ClassVar[bool] = False
+    isotropic: ClassVar[bool] = True
     positional: PositionalModule | None
 
     def __call__(

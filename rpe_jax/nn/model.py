@@ -144,9 +144,7 @@ class VisionTransformer(nnx.Module):
         inputs = jnp.asarray(inputs)
         if not jnp.issubdtype(inputs.dtype, jnp.floating):
             raise UsageError(f"The model takes normalised floats, got {inputs.dtype}. Pass (inputs - mean) / std.")
-        if mask is not None and jnp.shape(mask) == inputs.shape[:-1]:
-            inputs = jnp.where(jnp.asarray(mask, bool)[..., None], inputs, 0)  # padding may hold anything
-        x = at_least_float32(self.stem(inputs))
+        x = at_least_float32(self.stem(inputs if mask is None else self._blanked(inputs, jnp.asarray(mask, bool))))
         context = Context.of(x, None, mask, key)
         real = context.mask
         placement = positions if isinstance(positions, Placement) else self._place(inputs.shape, positions, real)
@@ -164,6 +162,13 @@ class VisionTransformer(nnx.Module):
             neighbourhood=near,
             grid=self.stem.grid(inputs.shape),
         )
+
+    def _blanked(self, inputs: Array, mask: Array) -> Array:
+        """Zeros in place of masked tokens or patches, which may hold anything. `Context.of` refuses a wrong shape."""
+        patches, size = self.stem.grid(inputs.shape), self.config.patch_size
+        if patches is not None and mask.shape == (len(inputs), math.prod(patches)):
+            mask = mask.reshape(len(inputs), *patches).repeat(size, axis=1).repeat(size, axis=2)
+        return jnp.where(mask[..., None], inputs, 0) if mask.shape == inputs.shape[:-1] else inputs
 
     def _place(
         self, shape: tuple[int, ...], positions: PositionsLike | None, mask: Array | None, *, measure: bool = False

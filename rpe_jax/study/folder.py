@@ -46,7 +46,8 @@ class Manifest:
 
 def default_label(encoding: str, architecture: str | None, options: dict[str, Any]) -> str:
     """A variant's name, with whatever tells it from the others."""
-    extra = ", ".join(f"{name}={value}" for name, value in options.items())
+    shown = {name: " ".join(value) if isinstance(value, list | tuple) else value for name, value in options.items()}
+    extra = ", ".join(f"{name}={value}" for name, value in shown.items())
     return encoding + (f" / {architecture}" if architecture else "") + (f" [{extra}]" if extra else "")
 
 

@@ -46,11 +46,8 @@ class StudyPlan:
         if config.learning_rates and not len(self.dataset.validation):
             raise UsageError("A sweep chooses on the validation split, which is empty. Raise validation_fraction.")
 
-        self.settings = {
-            name: getattr(config, name)
-            for name in TRAINING_OPTIONS
-            if name not in (*PLACEMENT, "data") and getattr(config, name) is not None
-        }
+        settings = {name: getattr(config, name) for name in TRAINING_OPTIONS if name not in (*PLACEMENT, "data")}
+        self.settings = _as_stored({name: value for name, value in settings.items() if value is not None})
         self.folder = StudyFolder(self._default_folder() if config.out is None else config.out)
         self.folder.require_free()
         self.stored = self.folder.manifest()
@@ -81,7 +78,7 @@ class StudyPlan:
             plan = make_plan(ExperimentConfig(**self._options(variant)), self.dataset)
         except UsageError as error:
             raise UsageError(f"The variant {_name(variant)}: {error}") from error
-        return json.loads(json.dumps(plan.to_json()))
+        return _as_stored(plan.to_json())
 
     def _join(self, variants: list[Variant], stored: Manifest | None) -> None:
         known = {} if stored is None else self._still_valid(stored)
@@ -100,7 +97,7 @@ class StudyPlan:
                     encoding=plan["encoding"],
                     architecture=plan["architecture"],
                     label=None,
-                    options=dict(variant.options),
+                    options=_as_stored(dict(variant.options)),
                     seeds=0,
                     plan=plan,
                 )
@@ -190,6 +187,11 @@ class StudyPlan:
     def _job(self, entry: Entry, detail: str, run: Path, **options: Any) -> Job:
         options = self._options(entry) | options | {"out": run.absolute(), "devices": self.config.gpus or 1}
         return Job(f"{self.labels[entry.folder]}, {detail}", entry.folder, ExperimentConfig(**options))
+
+
+def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
+    """With lists for tuples, so that it equals what is read back."""
+    return json.loads(json.dumps(values))
 
 
 def _name(variant: Variant | Entry) -> str:

@@ -81,10 +81,10 @@ def test_every_encoding_trains(spec, tiny, tmp_path, capfd):
 
 def test_a_list_of_mixers_trains_opens_and_is_probed(tiny, capfd):
     command = tiny.command("run", **BRIEF | {"depth": None, "encoding": "rope", "stem": "conv"})
-    command += ["--token-mixer", "fnet", "linear(feature_map=relu)", "--channel-mixer", "none"]
+    command += ["--token-mixer", "fnet", "linear(feature_map=softmax)", "--channel-mixer", "none"]
     result = printed(command, capfd)
     assert printed(command, capfd) == result
-    assert load_model("run").config.token_mixer == ("fnet", "linear(feature_map=relu)")
+    assert load_model("run").config.token_mixer == ("fnet", "linear(feature_map=softmax)")
     probed = printed(["probe", "run", f"--data-dir={tiny.data_dir}", "--no-pictures", "--resolutions"], capfd)
     assert probed["accuracy"] == probed["translated_accuracy"] == result["test_accuracy"]
     assert "without attention weights" in probed["skipped"]["attention distance"]
@@ -157,6 +157,7 @@ def test_the_fallback_is_named_everywhere_and_never_replaces_a_choice(tiny, tmp_
         ({"preset": "refrence"}, "Did you mean 'reference'"),
         ({"architecture": "vitt"}, "Did you mean 'vit'"),
         ({"architecture": "mamba", "encoding": "rope"}, "Choose from: none, learned"),
+        ({"architecture": "fnet", "encoding": None, "share_encoding": True}, "learned acts in no layer"),
         ({"token_mixer": "mamab"}, "Did you mean 'mamba'"),
         ({"patch_size": 5}, "does not divide a 8 x 12"),
         ({"epochs": 0}, "epochs must be above 0"),

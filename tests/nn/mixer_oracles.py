@@ -107,18 +107,18 @@ def linear(w, x, causal=False):
 
 def elfatt(w, x, window):
     q, k, v = (w.heads(name, x) for name in ("query", "key", "value"))
-    q[:, 0], k[:, 0] = softmax(q[:, 0], axis=1), softmax(k[:, 0], axis=0)
+    q[:, 1], k[:, 1] = softmax(q[:, 1], axis=1), softmax(k[:, 1], axis=0)
     scores = dots(w.encode(q), w.encode(k))
-    far = scores[0] @ v[:, 0]
-    far[1:] += w.convolve("global_convolution", v[1:, 0])
-    logits, cells = scores[1] / q.shape[-1] ** 0.5 + w.bias()[1], 1 + np.arange(len(x) - 1).reshape(GRID)
-    near = softmax(logits, axis=-1) @ v[:, 1]  # which stands for the class token alone
+    far = scores[1] @ v[:, 1]
+    far[1:] += w.convolve("global_convolution", v[1:, 1])
+    logits, cells = scores[0] / q.shape[-1] ** 0.5 + w.bias()[0], 1 + np.arange(len(x) - 1).reshape(GRID)
+    near = softmax(logits, axis=-1) @ v[:, 0]  # which stands for the class token alone
     for top, left in itertools.product(*(range(0, side, window) for side in GRID)):
         block = cells[top : top + window, left : left + window]
         own = block.ravel()
-        near[own] = softmax(logits[np.ix_(own, own)], axis=-1) @ v[own, 1]
-        near[own] += w.convolve("local_convolution", v[own, 1], block.shape)
-    return w.dense("output", np.hstack([far, near]))
+        near[own] = softmax(logits[np.ix_(own, own)], axis=-1) @ v[own, 0]
+        near[own] += w.convolve("local_convolution", v[own, 0], block.shape)
+    return w.dense("output", np.hstack([near, far]))
 
 
 def recurrence(q, k, v, gates, order):

@@ -15,7 +15,7 @@ from rpe_jax.nn import (
     VisionMambaBackbone,
     create_experimental_vit,
 )
-from rpe_jax.nn.architectures import ARCHITECTURES
+from rpe_jax.nn.architectures import ARCHITECTURES, architecture_options
 from tests.functional.oracles import normal
 from tests.nn.oracle import call, named, random_model, randomise
 
@@ -49,10 +49,20 @@ def test_a_list_gives_each_block_its_mixers_and_what_it_can_use_of_the_encoding(
     assert np.all(to_images[0]) and not np.any(to_images[1])
 
 
+def test_masked_patches_do_not_reach_their_neighbours():
+    model, (images,) = random_model(stem="conv", depth=1, encoding="none"), normal(0, (1, 4, 6, 3))
+    images = np.concatenate([images, images])
+    images[1, :2, 2:4] = np.nan
+    first, second = call(model, images, mask=np.tile(np.arange(6) != 1, (2, 1)))
+    np.testing.assert_array_equal(first, second)
+    assert np.isfinite(first).all()
+
+
 def test_equal_models_have_equal_options():
     assert ModelConfig(depth=2, token_mixer=["gla(causal=false)", "gla"]) == ModelConfig(depth=2, token_mixer="gla")
     mixed = nnx.eval_shape(lambda: create_experimental_vit("mixed", **SMALL | {"depth": 3}))
     assert mixed.config.token_mixer == ("fourier", "fourier", "mamba")
+    assert architecture_options("elfatt", {"img_size": 32})["token_mixer"] == "elfatt(window=4)"
     listed = nnx.eval_shape(lambda: CNNTransformerHybrid(token_mixer=["hybrid", "fnet"], rngs=nnx.Rngs(0)))
     assert (listed.config.depth, listed.config.stem) == (2, "conv")
 

@@ -127,6 +127,7 @@ def test_what_cannot_take_effect_is_refused():
         (lambda: token_mixer("mamba", "rope"), "no queries"),
         (lambda: token_mixer("fnet")(X, mask=PADDED), "cannot ignore padding"),
         (lambda: jax.eval_shape(token_mixer("hybrid"), X, POSITIONS.values), "fill a grid"),
+        (lambda: token_mixer("linear(feature_map=relu)", "rope"), "denominator can be 0"),
         (lambda: token_mixer("fourier(power=3)"), "must be even"),
         (lambda: token_mixer("elfatt(global_heads=2)"), "a global head and a local one"),
         (lambda: token_mixer("kan(basis=sine,spline_order=2)"), "applies to splines"),

@@ -150,3 +150,11 @@ def test_mistakes_in_a_study_file(tmp_path, text, message):
     (tmp_path / "study.toml").write_text(text, "utf-8")
     with pytest.raises(UsageError, match=message):
         StudyConfig.from_toml(tmp_path / "study.toml")
+
+
+def test_lists_of_mixers_read_back_as_they_were_given(tmp_path):
+    options = {"channel_mixer": "swiglu", "variants": [Variant(options={"token_mixer": ["linear"]})], "encodings": []}
+    first = planned(tmp_path, **options)
+    first.folder.write_manifest(first.manifest)
+    assert planned(tmp_path, **options).stored == first.manifest
+    assert list(first.labels.values()) == ["cayley [token_mixer=linear]"]

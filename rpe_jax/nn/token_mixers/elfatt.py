@@ -54,14 +54,14 @@ class _Windows(NamedTuple):
 
 
 class EfficientLinearAttention(HeadedMixer):
-    """The first heads are global: softmax(q) (softmax over tokens(k)^T v). The others attend within windows.
+    """The first heads attend within windows. The others are global: softmax(q) (softmax over tokens(k)^T v).
 
     Both add a depthwise convolution of their values, which stops at a window's edge in the local heads. A rotation
     follows the global heads' softmaxes, and a bias reaches the local heads alone. There a class token reads all tokens,
     and no patch reads it. The layer needs the patches' grid, as in `layer(x, Positions.for_grid(height, width))`.
 
     Args:
-        window: a window's side. By default at most 7, and as even a cut of the grid as that allows.
+        window: a window's side, clipped to the grid.
         global_heads: by default half of the heads, rounded down.
 
     Source: Wu et al., ELFATT, arXiv 2501.06098.
@@ -74,7 +74,7 @@ class EfficientLinearAttention(HeadedMixer):
         embed_dim: int,
         num_heads: int,
         *,
-        window: int | None = None,
+        window: int = 7,
         global_heads: int | None = None,
         positional: PositionalModule | None = None,
         dtype: DTypeLike | None = None,
@@ -82,39 +82,39 @@ class EfficientLinearAttention(HeadedMixer):
     ) -> None:
         require_at_least(1, window=window)
         self._set_heads(embed_dim, num_heads, positional)
-        self.window, self.global_heads = window, num_heads // 2 if global_heads is None else global_heads
-        if not 0 < self.global_heads < num_heads:
+        global_heads = num_heads // 2 if global_heads is None else global_heads
+        self.window, self.local_heads = window, num_heads - global_heads
+        if not 0 < global_heads < num_heads:
             raise UsageError(
-                f"elfatt needs a global head and a local one, but {self.global_heads} of {num_heads} would be global. "
+                f"elfatt needs a global head and a local one, but {global_heads} of {num_heads} would be global. "
                 "Give num_heads of at least 2, and global_heads between 0 and that."
             )
         self._set_projections(lambda: Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs))
-        self.global_convolution = DepthwiseConv(self.global_heads * self.head_dim, rngs=rngs)
-        self.local_convolution = DepthwiseConv((num_heads - self.global_heads) * self.head_dim, rngs=rngs)
+        self.global_convolution = DepthwiseConv(global_heads * self.head_dim, rngs=rngs)
+        self.local_convolution = DepthwiseConv(self.local_heads * self.head_dim, rngs=rngs)
 
     def mix(
         self, x: Float[Array, "batch tokens width"], context: Context, keep: int
     ) -> Float[Array, "batch keep width"]:
-        x, split, positional = context.without_padding(x), self.global_heads, self.positional or context.positional
+        x, split, positional = context.without_padding(x), self.local_heads, self.positional or context.positional
         q, k, v = (at_least_float32(self._heads(layer(x))) for layer in (self.query, self.key, self.value))
         v, real = context.without_padding(v), None if context.mask is None else context.mask[..., None, None]
-        q = jnp.concatenate([jax.nn.softmax(q[:, :, :split]), q[:, :, split:]], axis=2)
-        k = jnp.concatenate([jax.nn.softmax(k[:, :, :split], axis=1, where=real), k[:, :, split:]], axis=2)
+        q = jnp.concatenate([q[:, :, :split], jax.nn.softmax(q[:, :, split:])], axis=2)
+        k = jnp.concatenate([k[:, :, :split], jax.nn.softmax(k[:, :, split:], axis=1, where=real)], axis=2)
         q, k = rotated(positional, q, k, context)
 
-        far = summarised(q[:, :, :split], k[:, :, :split], v[:, :, :split]).reshape(*x.shape[:2], -1)
-        prefix, near = self.global_convolution.on_patches(v[:, :, :split].reshape(far.shape), context, "elfatt")
+        far = summarised(q[:, :, split:], k[:, :, split:], v[:, :, split:]).reshape(*x.shape[:2], -1)
+        prefix, near = self.global_convolution.on_patches(v[:, :, split:].reshape(far.shape), context, "elfatt")
         far += jnp.concatenate([jnp.zeros_like(prefix), near], axis=1)
         biased = positional if positional is not None and "bias" in positional.encoding.hooks else None
         local = [self._in_windows(q, k, v, biased, context)] if keep > prefix.shape[1] else []
         if prefix.shape[1]:
             local.insert(0, self._prefix_reads_all(q[:, : prefix.shape[1]], k, v, biased, context))
-        return self.output(jnp.concatenate([far[:, :keep], jnp.concatenate(local, axis=1)[:, :keep]], axis=-1))
+        return self.output(jnp.concatenate([jnp.concatenate(local, axis=1)[:, :keep], far[:, :keep]], axis=-1))
 
     def _local_heads(self, q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None) -> Array:
-        q, k, v = (each[:, :, self.global_heads :].swapaxes(1, 2) for each in (q, k, v))
-        if bias is not None and bias.shape[-3] > 1:
-            bias = bias[..., self.global_heads :, :, :]
+        q, k, v = (each[:, :, : self.local_heads].swapaxes(1, 2) for each in (q, k, v))
+        bias = None if bias is None else bias[..., : self.local_heads, :, :]  # under ALiBi, the steepest slopes
         return (attention_weights(q, k, bias, mask) @ v).swapaxes(1, 2).reshape(len(q), q.shape[2], -1)
 
     def _prefix_reads_all(
@@ -125,7 +125,7 @@ class EfficientLinearAttention(HeadedMixer):
 
     def _in_windows(self, q: Array, k: Array, v: Array, biased: PositionalModule | None, context: Context) -> Array:
         batch, (prefix, grid) = len(q), context.patches(q.shape[1], "elfatt")
-        height, width = (min(side, self.window or math.ceil(side / math.ceil(side / 7))) for side in grid)
+        height, width = (min(side, self.window) for side in grid)
         windows = _Windows(grid, (height, width))
         q, k, v = (windows.cut(each[:, prefix:]) for each in (q, k, v))
         bias = mask = None
@@ -140,5 +140,5 @@ class EfficientLinearAttention(HeadedMixer):
             mask = windows.cut(real).reshape(-1, height * width)
         q, k, v = (each.reshape(-1, *each.shape[2:]) for each in (q, k, v))
         mixed = self._local_heads(q, k, v, bias, mask)
-        near = self.local_convolution(v[:, :, self.global_heads :].reshape(len(v), height, width, -1))
+        near = self.local_convolution(v[:, :, : self.local_heads].reshape(len(v), height, width, -1))
         return windows.join(mixed + near.reshape(mixed.shape), batch)

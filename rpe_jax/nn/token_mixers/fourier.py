@@ -29,6 +29,8 @@ class FourierAttention(MultiHeadSelfAttention):
     Source: Nguyen et al., FourierFormer, arXiv 2206.00206.
     """
 
+    isotropic = False
+
     def __init__(
         self,
         embed_dim: int,

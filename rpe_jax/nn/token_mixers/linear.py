@@ -8,7 +8,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from rpe_jax._errors import require_choice
+from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.functional.gated import gated_attention
 from rpe_jax.functional.precision import at_least_float32
 from rpe_jax.nn.context import Context
@@ -50,9 +50,17 @@ class LinearAttention(HeadedMixer):
         rngs: nnx.Rngs,
     ) -> None:
         require_choice("feature map", feature_map, _FEATURE_MAPS)
+        self.feature_map, self.causal = feature_map, causal
         self._set_heads(embed_dim, num_heads, positional)
         self._set_projections(lambda: Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs))
-        self.feature_map, self.causal = feature_map, causal
+
+    def accept(self, positional: PositionalModule) -> None:
+        super().accept(positional)
+        if self.feature_map == "relu" and "rotate" in positional.encoding.hooks:
+            raise UsageError(
+                "Under feature_map=relu the denominator can be 0 where a rotated numerator is not. With "
+                f"{positional.encoding}, choose feature_map=elu or softmax."
+            )
 
     def mix(
         self, x: Float[Array, "batch tokens width"], context: Context, keep: int
