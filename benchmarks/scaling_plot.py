@@ -15,7 +15,7 @@ def draw_scaling(sweeps: dict[str, list[dict[str, Any]]]) -> bytes:
     """A PNG with a column for each sweep: time above, memory below."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(4 * len(sweeps), 6), layout="constrained")
+    figure = Figure(figsize=(max(7, 4 * len(sweeps)), 6), layout="constrained")
     columns = figure.subplots(2, len(sweeps), sharex="col", squeeze=False).T
     for (name, rows), (time, memory) in zip(sweeps.items(), columns, strict=True):
         for series in dict.fromkeys(row["series"] for row in rows):
@@ -33,7 +33,7 @@ def draw_scaling(sweeps: dict[str, list[dict[str, Any]]]) -> bytes:
             axes.set(yscale="log") if high > 10 * low > 0 else axes.set(ylim=(0, 1.15 * high))
             axes.grid(alpha=0.3)
         if name == "tokens":
-            time.legend()
+            time.legend(fontsize="small", ncols=2 if len(sweeps) == 1 else 1)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=100)
     return picture.getvalue()

@@ -1,5 +1,6 @@
 """The `rpe-jax` command. Each subcommand is a module with an `Arguments` dataclass and a `run` function."""
 
+import gc
 import importlib
 import signal
 import sys
@@ -37,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[0] not in COMMANDS:
         print(f"error: {unknown_name('command', words[0], COMMANDS)}", file=sys.stderr)
         return 2
+    gc.set_threshold(100_000)  # importing and tracing make many lasting objects, which each collection would visit
     try:
         command = importlib.import_module(f"{__name__}.{COMMANDS[words[0]][0]}")
     except KeyboardInterrupt:  # loading Flax takes long enough for a change of mind

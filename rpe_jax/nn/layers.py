@@ -1,6 +1,6 @@
 """The dense layer, norm and activation, with derivatives written for XLA's CPU backend.
 
-Each equals its Flax counterpart in values and gradients. docs/performance.md says what each rule gains.
+Each equals its Flax counterpart in values and gradients. docs/performance.md says why they are here.
 """
 
 import functools
