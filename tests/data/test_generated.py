@@ -65,7 +65,7 @@ def accuracies(name, encoding, steps):
     """On the validation and the test split, after a short training of one block."""
     data = load(name)
     plan = make_plan(ExperimentConfig(encoding=encoding, depth=1, embed_dim=32, num_heads=2, mlp_ratio=1), data)
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps))
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, steps))  # at twice this rate, rounding decides the outcome
     graphdef, params = nnx.split(plan.build_model())
 
     @jax.jit
@@ -103,11 +103,11 @@ def test_no_encoding_is_at_chance(quick_compile):
     ],
 )
 def test_a_suitable_encoding_passes(name, encoding):
-    assert accuracies(name, encoding, 400)[1] > 0.9
+    assert accuracies(name, encoding, 1200)[1] > 0.9
 
 
 def test_an_absolute_encoding_fails_at_new_places():
-    seen, unseen = accuracies("relative-position", "learned", 400)
+    seen, unseen = accuracies("relative-position", "learned", 3000)
     assert seen > 0.5
     assert unseen < 0.35
 
