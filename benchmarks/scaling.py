@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from benchmarks.machine import describe_machine, machine_line
-from benchmarks.peers.mamba import mambapy_gradient, require_mambapy
+from benchmarks.peers import require_installed
+from benchmarks.peers.mamba import mambapy_gradient
 from benchmarks.scaling_plot import draw_scaling
 from benchmarks.workload import compiled_bytes, random_dataset
 from rpe_jax import Dims, Positions, encoding
@@ -69,7 +70,7 @@ class Arguments:
         if not self.plot.parent.is_dir():
             raise UsageError(f"The plot's folder {self.plot.parent} does not exist.")
         if self.peers:
-            require_mambapy()
+            require_installed("torch", "mambapy")
         for mixer in self.mixers:
             for spec in self.encodings:
                 if not encoding(spec).hooks <= token_slot(mixer).cls.hooks:

@@ -47,3 +47,8 @@ def cannot_write(path: Path, reason: str) -> RunError:
         f"Cannot write {path}: {reason}. What was saved before is intact. Free some space or mend the folder's "
         "permissions, then run the same command to go on."
     )
+
+
+def as_stored(value: Any) -> Any:
+    """The value as a JSON file would give it back, with lists for tuples."""
+    return json.loads(json.dumps(value))

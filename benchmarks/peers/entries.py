@@ -1,10 +1,9 @@
 # pyright: reportMissingImports=false
 """All peers of a plan."""
 
-import importlib.util
-
 from jax.sharding import Mesh
 
+from benchmarks.peers import require_installed
 from benchmarks.workload import Entry
 from rpe_jax._errors import UsageError
 from rpe_jax.data import Split
@@ -14,8 +13,7 @@ from rpe_jax.training.plan import Plan
 
 def require_peers(plan: Plan, mesh: Mesh) -> None:
     """Refuse a comparison that cannot be made, or would not be fair."""
-    if missing := [n for n in ("torch", "rotary_embedding_torch", "equinox") if not importlib.util.find_spec(n)]:
-        raise UsageError(f"--peers needs {', '.join(missing)}. In the project's folder: pip install '.[peers]'")
+    require_installed("torch", "rotary_embedding_torch", "equinox")
     if plan.architecture != "vit":
         raise UsageError("The PyTorch peer is a ViT. Name vit first among the architectures, or leave out --peers.")
     if plan.model.stem != "patch":

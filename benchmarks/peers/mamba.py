@@ -1,18 +1,12 @@
 # pyright: reportMissingImports=false
 """mambapy's Vision Mamba layer, with its parallel scan."""
 
-import importlib.util
 from collections.abc import Callable
 
 import jax
 
 from rpe_jax._errors import UsageError
 from rpe_jax.training.devices import usable_cores
-
-
-def require_mambapy() -> None:
-    if missing := [name for name in ("torch", "mambapy") if not importlib.util.find_spec(name)]:
-        raise UsageError(f"--peers needs {', '.join(missing)}. In the project's folder: pip install '.[peers]'")
 
 
 def mambapy_gradient(width: int, tokens: int) -> Callable[[], None]:

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from rpe_jax._errors import UsageError
+from rpe_jax._files import as_stored
 from rpe_jax.encodings.names import encoding, named_modules
 from rpe_jax.training.plan import Plan
 
@@ -27,7 +28,7 @@ def settings_of(record: dict[str, Any]) -> dict[str, Any]:
     flat["model.encoding"] = _complete(flat["model.encoding"])
     # The fingerprint covers the data and how it is split.
     flat = {k: v for k, v in flat.items() if k == "dataset.fingerprint" or not k.startswith("dataset.")}
-    return json.loads(json.dumps({name: value for name, value in flat.items() if name not in _IGNORED}))
+    return as_stored({name: value for name, value in flat.items() if name not in _IGNORED})
 
 
 def identity(record: dict[str, Any]) -> str:

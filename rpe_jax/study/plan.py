@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rpe_jax._errors import UsageError
+from rpe_jax._files import as_stored
 from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.encodings.names import named_modules
 from rpe_jax.study.config import MOST_SEEDS, TRAINING_OPTIONS, StudyConfig, Variant
@@ -47,7 +48,7 @@ class StudyPlan:
             raise UsageError("A sweep chooses on the validation split, which is empty. Raise validation_fraction.")
 
         settings = {name: getattr(config, name) for name in TRAINING_OPTIONS if name not in (*PLACEMENT, "data")}
-        self.settings = _as_stored({name: value for name, value in settings.items() if value is not None})
+        self.settings = as_stored({name: value for name, value in settings.items() if value is not None})
         self.folder = StudyFolder(self._default_folder() if config.out is None else config.out)
         self.folder.require_free()
         self.stored = self.folder.manifest()
@@ -78,7 +79,7 @@ class StudyPlan:
             plan = make_plan(ExperimentConfig(**self._options(variant)), self.dataset)
         except UsageError as error:
             raise UsageError(f"The variant {_name(variant)}: {error}") from error
-        return _as_stored(plan.to_json())
+        return as_stored(plan.to_json())
 
     def _join(self, variants: list[Variant], stored: Manifest | None) -> None:
         known = {} if stored is None else self._still_valid(stored)
@@ -97,7 +98,7 @@ class StudyPlan:
                     encoding=plan["encoding"],
                     architecture=plan["architecture"],
                     label=None,
-                    options=_as_stored(dict(variant.options)),
+                    options=as_stored(dict(variant.options)),
                     seeds=0,
                     plan=plan,
                 )
@@ -187,11 +188,6 @@ class StudyPlan:
     def _job(self, entry: Entry, detail: str, run: Path, **options: Any) -> Job:
         options = self._options(entry) | options | {"out": run.absolute(), "devices": self.config.gpus or 1}
         return Job(f"{self.labels[entry.folder]}, {detail}", entry.folder, ExperimentConfig(**options))
-
-
-def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
-    """With lists for tuples, so that it equals what is read back."""
-    return json.loads(json.dumps(values))
 
 
 def _name(variant: Variant | Entry) -> str:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from rpe_jax._errors import UsageError, require_choice
+from rpe_jax._errors import UsageError, require_at_least, require_choice
 from rpe_jax.data import Dataset, Split
 from rpe_jax.data.dataset import require_dataset
 from rpe_jax.training.batches import PADDING, Augmentation, Preprocessing, epoch_rows
@@ -80,7 +80,7 @@ def trainer_for(
     if not isinstance(optimizer, nnx.Optimizer):
         raise UsageError("optimizer must be an nnx.Optimizer, such as nnx.Optimizer(model, tx, wrt=nnx.Param).")
     require_dataset(dataset)
-    _require_batch_size(batch_size)
+    require_at_least(1, batch_size=batch_size)
     _require_trainable(model)
     if not 0 <= label_smoothing < 1:
         raise UsageError(f"label_smoothing must be at least 0 and below 1, got {label_smoothing}.")
@@ -106,7 +106,7 @@ def trainer_for(
 def evaluator_for(model: nnx.Module, dataset: Dataset, batch_size: int, devices: int | None) -> Evaluator:
     """An evaluator of a caller's model."""
     require_dataset(dataset)
-    _require_batch_size(batch_size)
+    require_at_least(1, batch_size=batch_size)
     preprocessing = Preprocessing.of(dataset)
     return Evaluator(model, dataset.train, batch_size=batch_size, preprocessing=preprocessing, mesh=make_mesh(devices))
 
@@ -127,8 +127,3 @@ def _require_trainable(model: nnx.Module) -> None:
                 f"{name} holds a {type(node).__name__}, whose state this training step would not advance. Use a norm "
                 "without running statistics, and draw dropout masks from the call's key."
             )
-
-
-def _require_batch_size(batch_size: int) -> None:
-    if batch_size < 1:
-        raise UsageError(f"batch_size must be at least 1, got {batch_size}.")

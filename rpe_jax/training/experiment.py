@@ -15,7 +15,7 @@ import jax
 
 import rpe_jax
 from rpe_jax._errors import UsageError
-from rpe_jax._files import write_atomically
+from rpe_jax._files import as_stored, write_atomically
 from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.data.dataset import require_dataset
 from rpe_jax.training.config import ExperimentConfig
@@ -68,9 +68,9 @@ def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> d
         mesh = make_mesh(config.devices)
         dataset = _load(config, stored) if dataset is None else dataset
         plan = make_plan(config, dataset)
-    leader = from_leader(lambda: _as_json(plan.to_json()))
+    leader = from_leader(lambda: as_stored(plan.to_json()))
     with together():
-        if lines := differences(leader, _as_json(plan.to_json())):
+        if lines := differences(leader, as_stored(plan.to_json())):
             raise UsageError(f"Every host needs the options and the data of process 0: {'; '.join(lines)}.")
     folder = RunFolder(default_folder(plan) if config.out is None else config.out)
 
@@ -113,7 +113,7 @@ def _same_request(record: dict[str, Any], config: ExperimentConfig) -> bool:
         return False
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     now = {name: value for name, value in requested_options(config).items() if name in then or value != defaults[name]}
-    return then == _as_json(now)
+    return then == as_stored(now)
 
 
 def default_folder(plan: Plan) -> Path:
@@ -125,9 +125,9 @@ def default_folder(plan: Plan) -> Path:
 
 def _agreed_plan(record: dict[str, Any], plan: Plan, config: ExperimentConfig, folder: RunFolder) -> Plan:
     """The stored plan, if the user is asking for the same run."""
-    old, new = record, _as_json(plan.to_json())
+    old, new = record, as_stored(plan.to_json())
     with contextlib.suppress(UsageError):  # another run's own encoding is compared as text, not imported
-        old = _as_json(stored_plan(record, folder, config.encoding).to_json())
+        old = as_stored(stored_plan(record, folder, config.encoding).to_json())
     # The same request is the same run, even if presets have changed since, as long as the data has not.
     same_request = _same_request(record, config)
     if same_request:
@@ -143,10 +143,6 @@ def _agreed_plan(record: dict[str, Any], plan: Plan, config: ExperimentConfig, f
             + "\nGive the same options to resume it, or choose another folder with --out."
         )
     return stored_plan(record, folder, config.encoding)
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value))
 
 
 def _versions() -> dict[str, str]:

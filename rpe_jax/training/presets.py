@@ -1,11 +1,10 @@
 """Named sets of options. docs/results.md lists what each reaches."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from rpe_jax.nn.architectures import Options
 from rpe_jax.nn.stems import small_patch_size
-
-Options = dict[str, Any]
 
 
 class Preset(NamedTuple):

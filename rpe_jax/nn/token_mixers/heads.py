@@ -27,7 +27,7 @@ class HeadedMixer(TokenMixer):
 
     def _set_heads(self, embed_dim: int, num_heads: int, positional: PositionalModule | None) -> None:
         self.num_heads = num_heads
-        self.head_dim = self.encoding_dims(Dims(max(num_heads, 1), head_width(embed_dim, num_heads))).head_dim
+        self.head_dim = self.encoding_dims(Dims(num_heads, head_width(embed_dim, num_heads))).head_dim
         if positional is not None:
             if not isinstance(positional, PositionalModule):
                 raise UsageError(f"positional must be a PositionalModule(spec, dims, rngs=rngs), got {positional!r}.")
