@@ -10,6 +10,7 @@ from typing import Any
 from rpe_jax._errors import UsageError
 from rpe_jax._files import as_stored
 from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.data.dataset import require_dataset
 from rpe_jax.encodings.names import named_modules
 from rpe_jax.study.config import MOST_SEEDS, TRAINING_OPTIONS, StudyConfig, Variant
 from rpe_jax.study.folder import Entry, Manifest, StudyFolder, default_label, labels_of, read_optional
@@ -32,6 +33,10 @@ class StudyPlan:
     """
 
     def __init__(self, config: StudyConfig, dataset: Dataset | None) -> None:
+        if not isinstance(config, StudyConfig):
+            raise UsageError(f"config must be a StudyConfig(encodings=[...], ...), got a {type(config).__name__}.")
+        if dataset is not None:
+            require_dataset(dataset)
         self.config, variants = config, config.all_variants()
         self.given_dataset = dataset is not None
         if self.given_dataset and (config.data, config.data_dir) != (None, None):

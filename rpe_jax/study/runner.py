@@ -12,7 +12,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rpe_jax._errors import UsageError
 from rpe_jax._files import write_atomically
 from rpe_jax.data import Dataset
-from rpe_jax.data.dataset import require_dataset
 from rpe_jax.study.cluster import Cluster
 from rpe_jax.study.config import StudyConfig
 from rpe_jax.study.folder import Entry, failure_file, read_optional
@@ -49,10 +48,6 @@ def compare(config: StudyConfig, *, dataset: Dataset | None = None, progress: bo
 
 def run_study(config: StudyConfig, dataset: Dataset | None, progress: bool) -> StudyPlan:
     """Bring the study's folder up to date. A run that fails is recorded there, and the others go on."""
-    if not isinstance(config, StudyConfig):
-        raise UsageError(f"config must be a StudyConfig(encodings=[...], ...), got a {type(config).__name__}.")
-    if dataset is not None:
-        require_dataset(dataset)
     plan = StudyPlan(config, dataset)
     source = data_source(plan, plan.folder.path)
     cluster = None if config.executor == "local" else Cluster(config, plan.folder.path, source)
