@@ -40,6 +40,10 @@ class Arguments:
     """Each is timed with each encoding."""
     batch_size: int | None = None
     """By default the preset's."""
+    embed_dim: int | None = None
+    """By default the preset's."""
+    num_heads: int | None = None
+    """By default the preset's."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """The precision of matrix products."""
     devices: int | None = None
@@ -49,7 +53,7 @@ class Arguments:
     repeats: int = 2
     """Dispatches in a row in each measurement."""
     peers: bool = False
-    """Also time a PyTorch ViT of the same size, and the bare rotation in other libraries. Needs the peers extra."""
+    """Also time the first architecture, vit or mamba, in PyTorch, and other libraries' rotations. Needs the extra."""
     json: bool = False
     """Print a list with an object for each variant, in the order asked, and then for each peer."""
 
@@ -62,7 +66,8 @@ class Arguments:
 def measure(arguments: Arguments) -> list[dict[str, Any]]:
     """Compile everything, then time everything in turn, round after round."""
     mesh, dataset = make_mesh(arguments.devices), random_dataset(arguments.data, 2048)
-    shared = ExperimentConfig(preset=arguments.preset, batch_size=arguments.batch_size, dtype=arguments.dtype)
+    options = ("preset", "batch_size", "embed_dim", "num_heads", "dtype")
+    shared = ExperimentConfig(**{name: getattr(arguments, name) for name in options})
     plans = [
         make_plan(dataclasses.replace(shared, architecture=architecture, encoding=encoding), dataset)
         for architecture in arguments.architectures

@@ -49,6 +49,14 @@ def step_targets(rows: list[Row]) -> list[Target]:
                 targets.append(Target(f"{name} / rope-mixed, {word}", ratio(row, ours["rope-mixed"], step), extra))
     if {"none", "rope-mixed"} <= set(ours):
         targets.append(Target("rope-mixed / none, train", ratio(ours["rope-mixed"], ours["none"], "train"), 1.15))
+    for row in (row for row in rows if row.get("architecture") == "kat" and row["encoding"] in ours):
+        vit, what = ours[row["encoding"]], f"kat / vit with {row['encoding']}, train"
+        targets.append(Target(what, ratio(row, vit, "train"), 1.25))
+        if vit["train_memory_bytes"]:
+            targets.append(Target(f"{what} memory", row["train_memory_bytes"] / vit["train_memory_bytes"], 1.25))
+    mamba = {row["implementation"]: row for row in rows if row.get("architecture") == "mamba"}
+    if "mambapy" in mamba:
+        targets.append(Target("mambapy / mamba, train", ratio(mamba["mambapy"], mamba["rpe_jax"], "train"), 1, False))
     if "cayley" in ours:
         targets.append(Target("cayley's share of the matmul peak, train", ours["cayley"]["peak_share"], 0.45, False))
     return targets

@@ -13,11 +13,11 @@ from rpe_jax.training.plan import Plan
 
 def require_peers(plan: Plan, mesh: Mesh) -> None:
     """Refuse a comparison that cannot be made, or would not be fair."""
-    require_installed("torch", "rotary_embedding_torch", "equinox")
-    if plan.architecture != "vit":
-        raise UsageError("The PyTorch peer is a ViT. Name vit first among the architectures, or leave out --peers.")
-    if plan.model.stem != "patch":
-        raise UsageError("The PyTorch peer takes images. Choose an image data set, or leave out --peers.")
+    require_installed("torch", "rotary_embedding_torch", "mambapy" if plan.architecture == "mamba" else "equinox")
+    if plan.architecture not in ("vit", "mamba"):
+        raise UsageError("Only vit and mamba have peers. Name one first among the architectures, or leave out --peers.")
+    if plan.model.stem != "patch" or plan.preprocessing.resolution:
+        raise UsageError("The PyTorch peer takes images as they are. Choose other data or another preset, or no peers.")
     if not on_cpu(mesh):
         import torch
 
@@ -26,7 +26,7 @@ def require_peers(plan: Plan, mesh: Mesh) -> None:
 
 
 def peer_entries(plan: Plan, split: Split, mesh: Mesh) -> list[Entry]:
-    """The PyTorch ViT, eager and compiled, and the bare rotations."""
+    """The PyTorch ViT, eager and compiled, and the bare rotations; or mambapy's model."""
     import torch
 
     from benchmarks.peers.rotation import rotation_entries
@@ -34,6 +34,8 @@ def peer_entries(plan: Plan, split: Split, mesh: Mesh) -> list[Entry]:
 
     torch.set_num_threads(usable_cores())
     device = "cpu" if on_cpu(mesh) else "cuda"
+    if plan.architecture == "mamba":
+        return [torch_entry(plan, split, device, compiled=False)]
     entries = [torch_entry(plan, split, device, compiled=compiled) for compiled in (False, True)]
     if plan.model.pool == "class":
         entries.append(torch_entry(plan, split, device, compiled=True, cut=True))

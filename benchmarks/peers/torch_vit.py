@@ -1,5 +1,5 @@
 # pyright: reportMissingImports=false
-"""The same ViT in PyTorch with plain RoPE: one q/k/v product, fused attention and fused AdamW."""
+"""The same model in PyTorch, with fused AdamW. The ViT has plain RoPE, one q/k/v product and fused attention."""
 
 import time
 from typing import Any
@@ -61,10 +61,21 @@ class TorchViT(nn.Module):
         return self.head(self.blocks(torch.cat([self.class_token.expand(len(x), -1, -1), x], dim=1))[:, 0])
 
 
+class TorchMamba(TorchViT):
+    """The same stem and head around mambapy's Vision Mamba blocks, with their parallel scan."""
+
+    def __init__(self, plan: Plan) -> None:
+        from mambapy.vim import MambaConfig, VMamba
+
+        super().__init__(plan)
+        self.blocks = nn.Sequential(VMamba(MambaConfig(d_model=plan.model.embed_dim, n_layers=plan.model.depth)))
+
+
 def torch_entry(plan: Plan, split: Split, device: str, *, compiled: bool, cut: bool = False) -> Entry:
     """One way of running the peer, warmed up. Its batch is already on the device."""
+    mamba = plan.architecture == "mamba"
     torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")  # as JAX does by default
-    module = TorchViT(plan, cut).to(device)
+    module = (TorchMamba(plan) if mamba else TorchViT(plan, cut)).to(device)
     trained = [p for p in module.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, plan.optimization.learning_rate, fused=True)
     rows = torch.arange(plan.batch_size) % len(split)
@@ -94,11 +105,12 @@ def torch_entry(plan: Plan, split: Split, device: str, *, compiled: bool, cut: b
     start = time.perf_counter()
     train()
     infer()
+    name = "mambapy" if mamba else "torch.compile" if compiled else "torch eager"
     facts = {
         "subject": "model",
-        "implementation": ("torch.compile" if compiled else "torch eager") + (", last block cut" if cut else ""),
-        "encoding": "rope",
-        "architecture": "vit",
+        "implementation": name + (", last block cut" if cut else ""),
+        "encoding": "none" if mamba else "rope",
+        "architecture": plan.architecture,
         "parameters": sum(p.numel() for p in trained),
         "compile_seconds": time.perf_counter() - start if compiled else None,
     }

@@ -12,6 +12,7 @@ from rpe_jax.nn import (
     FNetBlock,
     KANLinear,
     ModelConfig,
+    SineKAN,
     VisionMambaBackbone,
     create_experimental_vit,
 )
@@ -126,6 +127,13 @@ def test_mamba_starts_as_published():
         steps = np.logaddexp(0, direction.step_bias[...])
         assert 1e-3 < steps.min() < 3e-3 and 0.03 < steps.max() < 0.1
         np.testing.assert_allclose(np.exp(direction.log_rates[:, 5]), np.arange(1, 17), rtol=1e-6)
+
+
+@pytest.mark.parametrize("cls", [KANLinear, SineKAN])
+def test_a_kan_layer_never_holds_batch_by_outputs_by_inputs(cls):
+    layer, x = nnx.eval_shape(lambda: cls(64, 512, rngs=nnx.Rngs(0))), jax.ShapeDtypeStruct((1024, 64), np.float32)
+    compiled = jax.jit(jax.grad(lambda layer, x: (layer(x) ** 2).sum(), (0, 1))).lower(layer, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 1024 * 512 * 64 / 4
 
 
 def test_a_new_grid_keeps_the_curves():

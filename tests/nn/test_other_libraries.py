@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from rpe_jax.functional.gated import gated_attention
-from rpe_jax.nn import BidirectionalMamba, LinearAttention
+from rpe_jax.nn import BidirectionalMamba, ConvStem, FNetBlock, LinearAttention
 from tests.functional.oracles import normal
 from tests.nn.mixer_oracles import Layer
 from tests.nn.oracle import call, named, randomise
@@ -62,3 +62,38 @@ def test_bidirectional_mamba_equals_mambapy():
         }
     peer.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
     np.testing.assert_allclose(call(mixer, x), peer(torch.tensor(x)).detach(), rtol=1e-4, atol=1e-3)
+
+
+def test_the_fnet_block_equals_transformers():
+    torch, fnet = pytest.importorskip("torch"), pytest.importorskip("transformers.models.fnet.modeling_fnet")
+    block, (x,) = randomise(lambda: FNetBlock(6, rngs=nnx.Rngs(0))), normal(0, (2, 5, 6))
+    w, peer = named(nnx.state(block)), fnet.FNetLayer(fnet.FNetConfig(hidden_size=6, intermediate_size=24)).eval()
+    state = {}
+    for ours, theirs in (
+        ("token_norm.scale", "fourier.output.LayerNorm"),
+        ("channel_norm.scale", "output.LayerNorm"),
+        ("channel_mixer.up.kernel", "intermediate.dense"),
+        ("channel_mixer.down.kernel", "output.dense"),
+    ):
+        state |= {f"{theirs}.weight": w[ours].T, f"{theirs}.bias": w[f"{ours.rpartition('.')[0]}.bias"]}
+    peer.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+    expected = peer(torch.tensor(x))
+    np.testing.assert_allclose(call(block, x), expected[0 if isinstance(expected, tuple) else ...].detach(), atol=1e-5)
+
+
+def test_the_convolutional_stem_equals_timm():
+    torch = pytest.importorskip("torch")
+    hybrid = pytest.importorskip("timm.models.vision_transformer_hybrid")
+    stem, (images,) = randomise(lambda: ConvStem(4, 3, 16, norm="batch", rngs=nnx.Rngs(0))), normal(0, (2, 8, 12, 3))
+    for norm in stem.norms:
+        norm.var[...] = np.abs(norm.var[...])
+    peer = hybrid.ConvStem(3, 3, (8, 16, 16), kernel_size=(3, 3, 1), stride=(2, 2, 1), padding=(1, 1, 0)).eval()
+    w = named(nnx.state(stem))
+    state = {"2.conv.weight": w["projection.kernel"].T[..., None, None], "2.conv.bias": w["projection.bias"]}
+    for index, inputs in enumerate((3, 8)):
+        state[f"{index}.conv.weight"] = w[f"stages.{index}.kernel"].reshape(3, 3, inputs, -1).transpose(3, 2, 0, 1)
+        for ours, theirs in ("scale", "weight"), ("bias", "bias"), ("mean", "running_mean"), ("var", "running_var"):
+            state[f"{index}.bn.{theirs}"] = w[f"norms.{index}.{ours}"]
+    peer.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+    expected = peer(torch.tensor(images).permute(0, 3, 1, 2)).flatten(2).transpose(1, 2).detach()
+    np.testing.assert_allclose(call(stem, images), expected, rtol=1e-4, atol=1e-4)
