@@ -1,12 +1,11 @@
 """`rpe-jax evaluate`."""
 
 import dataclasses
-import re
 from typing import Literal
 
 import tyro
 
-from rpe_jax._errors import UsageError
+from rpe_jax._sizes import parse_resolution
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.training import evaluate_run
@@ -54,11 +53,3 @@ def run(arguments: Arguments) -> int:
     ]
     print_table(f"{result['encoding']} on {result['dataset']}{size}, after {result['steps']:,} steps", ("", ""), rows)
     return 0
-
-
-def parse_resolution(text: str) -> tuple[int, int]:
-    """Read `48x64` as height and width, or `48` as a square."""
-    found = re.fullmatch(r"\s*([1-9][0-9]{0,3})\s*(?:[xX\u00d7]\s*([1-9][0-9]{0,3})\s*)?", text)
-    if found is None:
-        raise UsageError(f"A resolution is HEIGHTxWIDTH in pixels, from 1 to 9999, such as 48x64; got {text!r}.")
-    return int(found[1]), int(found[2] or found[1])

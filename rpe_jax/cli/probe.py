@@ -5,7 +5,7 @@ from typing import Any
 
 import tyro
 
-from rpe_jax.cli.evaluate import parse_resolution
+from rpe_jax._sizes import parse_resolution
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.diagnostics import ProbeOptions

@@ -4,12 +4,16 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from rpe_jax._errors import UsageError
+from rpe_jax.data.lazy import LazyRows
 from rpe_jax.data.moments import channel_moments, row_blocks
+
+LARGE_BYTES = 2**28
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,7 +39,7 @@ class Split:
 
     def __post_init__(self) -> None:
         for name, array in self._arrays().items():
-            object.__setattr__(self, name, np.asarray(array))
+            object.__setattr__(self, name, array if isinstance(array, LazyRows) else np.asarray(array))
         self._check_inputs()
         self._check_tokens()
         if self.labels.shape != self.inputs.shape[:1]:
@@ -99,6 +103,13 @@ class Split:
         if isinstance(rows, np.ndarray) and rows.size == 0:
             rows = rows.astype(np.intp)  # NumPy reads an empty list as floats
         return Split(**{name: array[rows] for name, array in self._arrays().items()})
+
+    def _part(self, rows: np.ndarray) -> "Split":
+        """As `take`, but inputs that are large, or not in memory, are left where they are."""
+        if not isinstance(self.inputs, LazyRows) and self.inputs.nbytes < LARGE_BYTES:
+            return self.take(rows)
+        arrays: dict[str, Any] = {name: array[rows] for name, array in self._arrays().items() if name != "inputs"}
+        return Split(inputs=cast(Any, LazyRows.of(self.inputs, rows=rows)), **arrays)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

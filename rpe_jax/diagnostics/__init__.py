@@ -8,6 +8,7 @@ from rpe_jax.diagnostics.accuracies import (
     shuffled_accuracy,
     translated_accuracy,
 )
+from rpe_jax.diagnostics.activations import plot_activations
 from rpe_jax.diagnostics.attention import attention_distance
 from rpe_jax.diagnostics.changes import NotApplicable
 from rpe_jax.diagnostics.rotations import basis_distance, rotary_frequencies
@@ -20,6 +21,7 @@ __all__ = [
     "attention_distance",
     "basis_distance",
     "constrained_accuracy",
+    "plot_activations",
     "probe_model",
     "resized_accuracy",
     "rotary_frequencies",

@@ -58,7 +58,7 @@ def subset(split: Split, count: int | None) -> Split:
     """At most this many examples, with the classes in proportion. They depend on the labels alone."""
     if count is None or count >= len(split):
         return split
-    return split.take(np.flatnonzero(hold_out(split.labels, fraction=count / len(split), seed=0)))
+    return split._part(np.flatnonzero(hold_out(split.labels, fraction=count / len(split), seed=0)))
 
 
 def shuffle_tokens(tokens: np.ndarray, mask: np.ndarray | None, rng: np.random.RandomState) -> np.ndarray:

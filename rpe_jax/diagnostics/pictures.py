@@ -20,7 +20,9 @@ def as_png(figure: "Figure") -> bytes:
     return picture.getvalue()
 
 
-def _panels(rows: int, columns: int, title: str, size: tuple[float, float], **options: Any) -> tuple["Figure", Any]:
+def figure_of_panels(
+    rows: int, columns: int, title: str, size: tuple[float, float], **options: Any
+) -> tuple["Figure", Any]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(max(6.5, size[0] * columns + 1.5), size[1] * rows + 1.1), layout="constrained")
@@ -41,7 +43,7 @@ def attention_maps(subject: OwnSubject, split: Split) -> "Figure":
     rows, query, has_class = np.asarray(seen.row[0]), int(seen.query[0]), subject.config.pool == "class"
     title = "Attention of the marked token in the first example\n"
     title += "(the stronger the red, the more weight; each head has its own scale)"
-    figure, panels = _panels(rows.shape[0], rows.shape[1], title, (1.8, 1.7))
+    figure, panels = figure_of_panels(rows.shape[0], rows.shape[1], title, (1.8, 1.7))
     for (layer, head), axes in np.ndenumerate(panels):
         marked = None if has_class and layer == len(rows) - 1 else query
         if subject.images:
@@ -85,7 +87,7 @@ def logit_offsets(subject: OwnSubject, split: Split) -> "Figure":
     unused = "\n(not used)" if subject.config.pool == "class" else ""
     title = f"Logit against offset, key minus query\n(mean of {len(sample)} examples, less each query's own mean)"
     if logits.ndim == 3:
-        figure, panels = _panels(1, len(logits), title, (2.6, 2.4), sharey=True)
+        figure, panels = figure_of_panels(1, len(logits), title, (2.6, 2.4), sharey=True)
         for layer, axes in enumerate(panels[0]):
             axes.plot(centres, logits[layer].T, ".-", label=[f"head {n + 1}" for n in range(logits.shape[1])])
             name = f"layer {layer + 1}{unused if layer == len(logits) - 1 else ''}"
@@ -93,7 +95,7 @@ def logit_offsets(subject: OwnSubject, split: Split) -> "Figure":
         panels[0, 0].set_ylabel("logit")
         figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
         return figure
-    figure, panels = _panels(logits.shape[0], logits.shape[1], title, (1.8, 1.7), sharex=True, sharey=True)
+    figure, panels = figure_of_panels(logits.shape[0], logits.shape[1], title, (1.8, 1.7), sharex=True, sharey=True)
     edge = centres[-1] + (centres[1] - centres[0]) / 2
     for layer, row in enumerate(panels):
         most = np.nanmax(np.abs(logits[layer])) or 1
@@ -116,7 +118,7 @@ def frequency_points(frequencies: np.ndarray, start: np.ndarray | None) -> "Figu
     title = "Rotary frequencies, in radians a unit" + (
         "" if start is None else "\n(lines lead from the starting values)"
     )
-    figure, panels = _panels(1, layers, title, (2.7, 2.7), sharex=True, sharey=True)
+    figure, panels = figure_of_panels(1, layers, title, (2.7, 2.7), sharex=True, sharey=True)
     for layer, axes in enumerate(panels[0]):
         for head in range(heads):
             now = points(frequencies[layer, head])
@@ -140,7 +142,7 @@ def by_layer_and_head(
 ) -> "Figure":
     """A dot for each head above each layer, and a line to compare them with."""
     layers, heads = values.shape
-    figure, panels = _panels(1, 1, title, (5, 2.6))
+    figure, panels = figure_of_panels(1, 1, title, (5, 2.6))
     axes, ticks = panels[0, 0], np.arange(1, layers + 1)
     for head in range(heads):
         name = f"head {head + 1}" if heads > 1 else "all heads"

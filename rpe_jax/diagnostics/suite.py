@@ -15,6 +15,7 @@ from rpe_jax._files import write_atomically
 from rpe_jax.data import Split
 from rpe_jax.diagnostics import pictures as draw
 from rpe_jax.diagnostics.accuracies import Outcome, measure
+from rpe_jax.diagnostics.activations import plot_activations
 from rpe_jax.diagnostics.attention import mean_distances
 from rpe_jax.diagnostics.changes import UNCHANGED, Change, NotApplicable, subset
 from rpe_jax.diagnostics.rotations import basis_distance, rotary_frequencies
@@ -24,6 +25,7 @@ from rpe_jax.encodings.composition import parts_of
 from rpe_jax.encodings.learned import Learned
 from rpe_jax.encodings.offset_tables import RelativeBias
 from rpe_jax.nn import VisionTransformer
+from rpe_jax.nn.rational import rational_functions
 
 logger = logging.getLogger("rpe_jax")
 
@@ -49,7 +51,7 @@ def probe_model(
         options: the sweeps, and how many examples to use.
         patch_size: for a plain function of images.
         pictures: a folder to draw the pictures in. By default there are none.
-        start: the model before training, to show how far its frequencies have moved.
+        start: the model before training, to show how far its frequencies and activation functions have moved.
         mesh: the devices among which a `VisionTransformer`'s batches are split. By default one.
     """
     options = options or ProbeOptions()
@@ -163,6 +165,8 @@ def _draw(
     with ledger.attempt("frequencies"):
         now = rotary_frequencies(own(subject).model)
         figures["frequencies.png"] = draw.frequency_points(now, start and rotary_frequencies(start))
+    if isinstance(subject, OwnSubject) and rational_functions(subject.model):
+        figures["activations.png"] = plot_activations(subject.model, start=start)
     if found["attention_distance"] is not None:
         figures["attention-distance.png"] = draw.by_layer_and_head(
             np.array(found["attention_distance"]),

@@ -5,6 +5,7 @@ from rpe_jax.functional.augmentation import augment_positions
 from rpe_jax.functional.cayley import cayley_apply, cayley_transform
 from rpe_jax.functional.layout import convert_layout
 from rpe_jax.functional.positions import Positions, as_positions, grid_positions
+from rpe_jax.functional.rational import rational
 from rpe_jax.functional.reflection import apply_reflection_rope, householder_2d
 from rpe_jax.functional.rotary import apply_rope
 from rpe_jax.functional.skew import build_skew_symmetric, build_sparse_skew_symmetric, make_sparse_mask
@@ -24,4 +25,5 @@ __all__ = [
     "grid_positions",
     "householder_2d",
     "make_sparse_mask",
+    "rational",
 ]

@@ -9,6 +9,7 @@ from rpe_jax.nn.architectures import (
 from rpe_jax.nn.attention_fn import PositionalAttention, call_with_positions
 from rpe_jax.nn.block import FNetBlock, TransformerEncoderBlock
 from rpe_jax.nn.config import ModelConfig
+from rpe_jax.nn.conversion import convert_to_kat
 from rpe_jax.nn.convolution import ConvStem
 from rpe_jax.nn.kan import KANLinear, SineKAN
 from rpe_jax.nn.model import VisionTransformer
@@ -20,6 +21,7 @@ from rpe_jax.nn.positional import (
     RoPEPositionalModule,
     SparseCayleyStringPE,
 )
+from rpe_jax.nn.rational import GRKAN, RationalFunction
 from rpe_jax.nn.stems import PatchEmbedding
 from rpe_jax.nn.token_mixers.elfatt import EfficientLinearAttention
 from rpe_jax.nn.token_mixers.fourier import FourierAttention
@@ -31,6 +33,7 @@ from rpe_jax.nn.token_mixers.mamba import BidirectionalMamba, SelectiveScan
 from rpe_jax.nn.token_mixers.softmax import MultiHeadSelfAttention
 
 __all__ = [
+    "GRKAN",
     "BidirectionalMamba",
     "CNNTransformerHybrid",
     "CayleyStringPE",
@@ -50,6 +53,7 @@ __all__ = [
     "PatchEmbedding",
     "PositionalAttention",
     "PositionalModule",
+    "RationalFunction",
     "ReflectionStringPE",
     "RoPEPositionalModule",
     "SelectiveScan",
@@ -59,5 +63,6 @@ __all__ = [
     "VisionMambaBackbone",
     "VisionTransformer",
     "call_with_positions",
+    "convert_to_kat",
     "create_experimental_vit",
 ]

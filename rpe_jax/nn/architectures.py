@@ -67,6 +67,9 @@ ARCHITECTURES = {
         "softmax attention, with SineKAN layers for all dense ones",
         {"token_mixer": _SINE, "channel_mixer": _SINE, "encoding": "cayley"},
     ),
+    "kat": Architecture(
+        "softmax attention, with group-rational layers for the MLP", {"channel_mixer": "gr-kan", "encoding": "cayley"}
+    ),
     "hybrid": Architecture(
         "convolutions in the stem, beside attention and in the MLP",
         {"stem": "conv", "token_mixer": "hybrid", "channel_mixer": "conv-mlp", "encoding": "cayley"},

@@ -19,11 +19,9 @@ from rpe_jax.nn.config import ModelConfig, with_listed_depth
 from rpe_jax.nn.context import Context
 from rpe_jax.nn.convolution import ConvStem
 from rpe_jax.nn.layers import NORMS, Dense
-from rpe_jax.nn.mixer import TokenMixer
 from rpe_jax.nn.neighbourhood import Neighbourhood
 from rpe_jax.nn.placement import Placement, rescaled_grid, rescaled_positions
 from rpe_jax.nn.positional import EncodingParams, PositionalModule
-from rpe_jax.nn.slots import Slot
 from rpe_jax.nn.stems import PatchEmbedding, TokenEmbedding, patch_grid
 from rpe_jax.nn.views import replaced
 
@@ -55,10 +53,6 @@ class VisionTransformer(nnx.Module):
         backbone_key, embedding_key, attention_key, dropout_key = jax.random.split(rngs.params(), 4)
         backbone, attention = nnx.Rngs(backbone_key), nnx.Rngs(attention_key)
 
-        def positional(mixer: Slot[TokenMixer]) -> PositionalModule | None:
-            own = None if config.share_encoding else config.encoding_in(mixer)
-            return own and PositionalModule(*own, rngs=attention)
-
         self.stem = (
             TokenEmbedding(config.in_channels, width, dtype=dtype, rngs=backbone)
             if config.stem == "tokens"
@@ -77,7 +71,7 @@ class VisionTransformer(nnx.Module):
                 mlp_ratio=config.mlp_ratio,
                 token_mixer=str(token_mixer),
                 channel_mixer=str(channel_mixer),
-                positional=positional(token_mixer),
+                positional=None if shared or own is None else PositionalModule(*own, rngs=attention),
                 dropout=config.dropout,
                 stochastic_depth=config.stochastic_depth * (index + 1) / config.depth,
                 norm=config.norm,
@@ -86,7 +80,7 @@ class VisionTransformer(nnx.Module):
                 dtype=dtype,
                 rngs=backbone,
             )
-            for index, (token_mixer, channel_mixer) in enumerate(config.blocks)
+            for index, ((token_mixer, channel_mixer), own) in enumerate(zip(config.blocks, encoded, strict=True))
         )
         for block, used in zip(self.blocks, encoded, strict=True):
             if used and self.positional is not None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 from rpe_jax._errors import UsageError, require_choice, unknown_name
 from rpe_jax._fields import checked_value
@@ -27,7 +27,7 @@ class Slot(Generic[Mixer]):
     options: dict[str, Any]
 
     def __str__(self) -> str:
-        return format_part(self.name, self.options)
+        return format_part(self.name, {key: None if value == "none" else value for key, value in self.options.items()})
 
     def build(self, **supplied: Any) -> Mixer:
         wanted = inspect.signature(self.cls.__init__).parameters
@@ -57,5 +57,7 @@ def _slot(kind: str, spec: str, table: dict[str, type[Mixer]]) -> Slot[Mixer]:
     known = {key: each for key, each in parameters.items() if key not in ("self", *_SUPPLIED)}
     for option in given.keys() - known.keys():
         raise unknown_name(f"{name} option", option, known) if known else UsageError(f"{name} has no options.")
+    # A spec's none is None, except among choices that are words.
+    given |= {key: "none" for key in given if given[key] is None and "none" in get_args(known[key].annotation)}
     values = {key: checked_value(key, given[key], each.annotation) for key, each in known.items() if key in given}
     return Slot(name, table[name], {key: value for key, value in values.items() if value != known[key].default})

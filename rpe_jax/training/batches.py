@@ -48,10 +48,12 @@ class Preprocessing:
     def of(cls, dataset: Dataset) -> Self:
         return cls(mean=dataset.mean, std=dataset.std)
 
-    def __call__(self, inputs: Array | np.ndarray) -> Array:
+    def resized(self, inputs: Array | np.ndarray) -> Array:
         x = jnp.asarray(inputs, jnp.float32)
-        if self.resolution is not None:
-            x = jax.image.resize(x, (x.shape[0], *self.resolution, x.shape[-1]), "linear")
+        return x if self.resolution is None else jax.image.resize(x, (len(x), *self.resolution, x.shape[-1]), "linear")
+
+    def __call__(self, inputs: Array | np.ndarray) -> Array:
+        x = self.resized(inputs)
         return (x - np.array(self.mean, np.float32, ndmin=x.ndim)) / np.array(self.std, np.float32, ndmin=x.ndim)
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import normalise_fields, require_positive
+from rpe_jax._sizes import parse_resolution
 from rpe_jax.data import Dataset
 from rpe_jax.encodings import Encoding
 
@@ -43,6 +44,8 @@ class TrainingFlags:
     """The largest global norm of the gradient; 0 switches clipping off."""
     label_smoothing: float | None = None
     """The share of each training label that is spread over all classes."""
+    rational_l2: float | None = None
+    """Add this times the sum of the squared coefficients of the gr-kan layers to the loss. It is logged apart."""
     crop_padding: int | None = None
     """Shift training images by up to this many pixels."""
     flip: bool | None = None
@@ -54,6 +57,8 @@ class TrainingFlags:
     position_rescale: float | None = None
     """In training, scale all positions by up to this factor, or its inverse."""
 
+    resolution: str | None = None
+    """Resize images to HEIGHTxWIDTH, or to a square of this side, a batch at a time."""
     patch_size: int | None = None
     """The side of a patch, in pixels."""
     embed_dim: int | None = None
@@ -96,6 +101,8 @@ class TrainingFlags:
         for name in ("token_mixer", "channel_mixer"):
             if isinstance(spec := getattr(self, name), str):
                 object.__setattr__(self, name, (spec,))
+        if self.resolution is not None:
+            object.__setattr__(self, "resolution", "{}x{}".format(*parse_resolution(self.resolution)))
         normalise_fields(self)
         require_positive(self, "epochs", "max_steps", "batch_size")
 

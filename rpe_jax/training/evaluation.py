@@ -49,11 +49,12 @@ def evaluate_run(
     require_dataset(dataset)
     model = run.model.rescaled() if coordinates == "rescaled" else run.model
     scores = plan.build_evaluator(model, dataset.test, make_mesh(devices)).score(dataset.test)
+    size = plan.preprocessing.resolution or dataset.test.inputs.shape[1:3]
     return {
         "dataset": dataset.name,
         "encoding": plan.encoding,
         "steps": run.step,
-        "resolution": None if plan.model.stem == "tokens" else list(resolution or dataset.test.inputs.shape[1:3]),
+        "resolution": None if plan.model.stem == "tokens" else list(size),
         "coordinates": None if plan.model.stem == "tokens" else coordinates,
         "test_examples": scores.examples,
         "test_accuracy": scores.accuracy,

@@ -34,7 +34,7 @@ class Progress:
     step: int = 0
     train_seconds: float = 0.0
     epochs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    this_epoch: list[list[float]] = dataclasses.field(default_factory=list)  # [loss, accuracy] of each step
+    this_epoch: list[list[float]] = dataclasses.field(default_factory=list)  # each step's loss, accuracy, any penalty
 
 
 class Loop:
@@ -89,8 +89,8 @@ class Loop:
             return stop() or time.perf_counter() - start > SECONDS_BETWEEN_CHECKPOINTS
 
         for metrics in trainer.run(rows, progress.step, pause):
-            for loss, accuracy in metrics.tolist():
-                progress.this_epoch.append([loss, accuracy])
+            for loss, accuracy, *penalty in metrics.tolist():
+                progress.this_epoch.append([loss, accuracy, *penalty])
                 progress.step += 1
                 monitor.stepped(progress.step, loss)
         progress.train_seconds += time.perf_counter() - start - (trainer.compile_seconds - compiling)
@@ -109,6 +109,7 @@ class Loop:
                 "step": progress.step,
                 "train_loss": float(steps[:, 0].mean()),
                 "train_accuracy": float(steps[:, 1].mean()),
+                **({"train_penalty": float(steps[:, 2].mean())} if self.plan.rational_l2 else {}),
                 "validation_loss": scores and scores.loss,
                 "validation_accuracy": scores and scores.accuracy,
                 "train_seconds": progress.train_seconds,

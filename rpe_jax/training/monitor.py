@@ -65,11 +65,13 @@ class Monitor(contextlib.ExitStack):
 
     def finished_epoch(self, row: dict[str, Any]) -> None:
         text = f"epoch {row['epoch']}: loss {row['train_loss']:.3f}"
+        if "train_penalty" in row:
+            text += f", penalty {row['train_penalty']:.3g}"
         if row["validation_accuracy"] is not None:
             text += f", validation accuracy {row['validation_accuracy']:.2%}"
         self._line(text, row["step"])
-        for name in ("train_accuracy", "validation_loss", "validation_accuracy"):
-            if self.events is not None and row[name] is not None:
+        for name in ("train_accuracy", "train_penalty", "validation_loss", "validation_accuracy"):
+            if self.events is not None and row.get(name) is not None:
                 self.events.scalar(name.replace("_", "/"), row[name], row["step"])
 
     def _line(self, text: str, step: int) -> None:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax._fields import normalise_fields
+from rpe_jax._sizes import parse_resolution
 from rpe_jax.data import Dataset, Split
 from rpe_jax.encodings import encoding
 from rpe_jax.encodings.names import named_modules, resolve_encoding
@@ -17,7 +18,7 @@ from rpe_jax.nn import ModelConfig, VisionTransformer
 from rpe_jax.nn.architectures import ARCHITECTURES, architecture_options
 from rpe_jax.nn.config import with_listed_depth
 from rpe_jax.training.batches import Augmentation, Preprocessing, steps_per_epoch
-from rpe_jax.training.config import PLACEMENT, ExperimentConfig
+from rpe_jax.training.config import PLACEMENT, ExperimentConfig, TrainingFlags
 from rpe_jax.training.evaluator import Evaluator
 from rpe_jax.training.optimizer import OptimizerOptions, make_optimizer
 from rpe_jax.training.presets import PRESETS
@@ -54,6 +55,7 @@ class Plan:
     max_steps: int | None = None
     batch_size: int
     label_smoothing: float = 0.0
+    rational_l2: float = 0.0
     skip_test: bool = False
     optimization: OptimizerOptions
     augmentation: Augmentation
@@ -67,8 +69,15 @@ class Plan:
             raise UsageError(f"label_smoothing must be at least 0 and below 1, got {self.label_smoothing}.")
         if self.augmentation.moves_pixels and self.model.stem == "tokens":
             raise UsageError("crop_padding and flip apply to images, but this data is tokens. Leave them out.")
-        if self.augmentation.crop_padding >= min(self.model.image_shape):
-            raise UsageError(f"crop_padding must be less than the images' shorter side, {min(self.model.image_shape)}.")
+        if self.augmentation.crop_padding >= (side := min(self.dataset.input_shape[:2])):
+            raise UsageError(f"crop_padding must be less than the images' shorter side before any resizing, {side}.")
+        if self.rational_l2 < 0:
+            raise UsageError(f"rational_l2 must not be negative, got {self.rational_l2}.")
+        if self.rational_l2 and not any(mixer.name == "gr-kan" for _, mixer in self.model.blocks):
+            raise UsageError(
+                f"rational_l2 needs gr-kan layers, as in the kat architecture, and {self.architecture} has none. "
+                "Leave it out or, in a study's file, set it only for the variants that have them."
+            )
         used = encoding(self.model.encoding)
         if self.augmentation.moves_positions and (used.integer_positions or not used.hooks):
             reason = "needs whole-number positions" if used.hooks else "never reads the positions"
@@ -103,6 +112,7 @@ class Plan:
             preprocessing=self.preprocessing,
             augmentation=self.augmentation,
             label_smoothing=self.label_smoothing,
+            rational_l2=self.rational_l2,
             seed=self.seed,
             mesh=mesh,
         )
@@ -155,17 +165,28 @@ def check_names(config: ExperimentConfig) -> None:
     resolve_encoding("none" if config.encoding is None else config.encoding, config.rotary_defaults or "")
 
 
+def wanted_resolution(flags: TrainingFlags) -> tuple[int, int] | None:
+    """The size that the user or the preset asks images to have."""
+    size = flags.resolution or PRESETS[flags.preset].resolution
+    return None if size is None else parse_resolution(size)
+
+
 def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
     """Resolve the options: the user's come first, then the preset's, then the architecture's."""
     check_names(config)
     shape, given = dataset.train.inputs.shape[1:], requested_options(config)
-    options = PRESETS[config.preset].options(dataset.name, shape) | with_listed_depth(given)
+    preset, resolution = PRESETS[config.preset], wanted_resolution(config)
+    size = resolution or shape[:2]
+    options = preset.options(dataset, size)
+    options |= preset.by_architecture.get((options | given).get("architecture", "vit"), {}) | with_listed_depth(given)
     if "pool" not in given and options.keys() & {"attention_radius", "attention_neighbours"}:
         options["pool"] = "mean"
     if dataset.train.positions is None:
-        inputs = {"img_size": shape[:2]}
-    elif for_images := given.keys() & {"patch_size", "stem"}:
+        inputs = {"img_size": size}
+    elif for_images := given.keys() & {"patch_size", "stem", "resolution"}:
         raise UsageError(f"{min(for_images)} applies to images, but {dataset.name} is tokens. Leave it out.")
+    elif resolution:
+        raise UsageError(f"The preset {config.preset} is for images, but {dataset.name} is tokens. Choose another.")
     else:
         inputs = {"stem": "tokens", "coords": dataset.train.positions.shape[-1], "grid": dataset.grid}
     options = architecture_options(options.setdefault("architecture", "vit"), options | inputs)
@@ -185,7 +206,7 @@ def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
         **_fields_of(Plan, options),
         optimization=OptimizerOptions(**_fields_of(OptimizerOptions, options)),
         augmentation=Augmentation(**_fields_of(Augmentation, options)),
-        preprocessing=Preprocessing.of(dataset),
+        preprocessing=dataclasses.replace(Preprocessing.of(dataset), resolution=None if size == shape[:2] else size),
         model=dataclasses.replace(model, num_heads=model.dims.num_heads),
         dataset=DataRecord(
             name=dataset.name,

@@ -1,17 +1,25 @@
 """Named sets of options. docs/results.md lists what each reaches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from rpe_jax.data import DATASETS, Dataset
 from rpe_jax.nn.architectures import Options
 from rpe_jax.nn.stems import small_patch_size
 
+Size = tuple[int, ...]
+
 
 class Preset(NamedTuple):
-    """A description, and the options for a data set, given its name and the shape of one input."""
+    """A description, and the options for a data set, given the size that its images will have.
+
+    `by_architecture` has further options for some architectures. `resolution` is known before any data is read.
+    """
 
     description: str
-    options: Callable[[str, tuple[int, ...]], Options]
+    options: Callable[[Dataset, Size], Options]
+    by_architecture: Mapping[str, Options] = {}
+    resolution: int | None = None
 
 
 _GREY: Options = {
@@ -43,13 +51,16 @@ _TUNED: dict[str, Options] = {
 }
 
 
-def _default(name: str, shape: tuple[int, ...]) -> Options:
-    if name in _TUNED:
-        return _TUNED[name]
-    return _GREY | {"pool": "mean"} | ({"patch_size": small_patch_size(*shape[:2])} if len(shape) == 3 else {})
+def _default(dataset: Dataset, size: Size) -> Options:
+    shape = dataset.train.inputs.shape[1:]
+    patch = {"patch_size": small_patch_size(*size)} if len(shape) == 3 else {}
+    if dataset.name in _TUNED and DATASETS[dataset.name].image_shape in (None, shape):
+        return _TUNED[dataset.name] | ({} if size == shape[:2] else patch)
+    return _GREY | {"pool": "mean"} | patch
 
 
-def _reference(name: str, shape: tuple[int, ...]) -> Options:
+def _reference(dataset: Dataset, size: Size) -> Options:
+    shape = dataset.train.inputs.shape[1:]
     colour = len(shape) == 3 and shape[-1] > 1
     return {
         "embed_dim": 192 if colour else 128,
@@ -68,7 +79,29 @@ def _reference(name: str, shape: tuple[int, ...]) -> Options:
     } | ({"patch_size": 4 if colour else 7, "positions": "raster"} if len(shape) == 3 else {})
 
 
+_KAT_CIFAR: Options = {
+    "architecture": "kat",
+    "encoding": "learned(table=axial)",
+    "patch_size": 16,
+    "embed_dim": 768,
+    "depth": 12,
+    "num_heads": 12,
+    "mlp_ratio": 4.0,
+    "dropout": 0.1,
+    "epochs": 10,
+    "batch_size": 64,
+    "optimizer": "adamw",
+    "learning_rate": 3e-4,
+    "schedule": "constant",
+    "weight_decay": 0.01,
+}
 PRESETS = {
     "default": Preset("a small ViT with Muon, tuned for each data set to train in minutes on a CPU", _default),
     "reference": Preset("the set-up of the PyTorch study of STRING, with P before the rotation", _reference),
+    "kat-cifar": Preset(
+        "a KAT of 86 million parameters on images resized to 224 pixels, for a GPU",
+        lambda dataset, size: _KAT_CIFAR,
+        {"kat": {"channel_mixer": "gr-kan(groups=4,order=(3,3),share=none)"}},
+        resolution=224,
+    ),
 }

@@ -1,13 +1,18 @@
 """The probes of a stored run, and the files that they leave in its folder."""
 
+import dataclasses
 import os
 from typing import Any
+
+import numpy as np
 
 from rpe_jax._files import write_json
 from rpe_jax.data import Dataset
 from rpe_jax.data.dataset import require_dataset
+from rpe_jax.data.lazy import LazyRows
 from rpe_jax.diagnostics import ProbeOptions, probe_model
 from rpe_jax.diagnostics.suite import writable_folder
+from rpe_jax.nn.rational import rational_functions
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.stored import open_run
 
@@ -47,14 +52,20 @@ def probe_run(
     partial = run.step < plan.total_steps or (options.max_examples or len(dataset.test)) < len(dataset.test)
     place = "other-data" if dataset.fingerprint != plan.dataset.fingerprint else "partial" if partial else ""
     folder = writable_folder(run.folder.path / "probes" / place if out is None else out)
+    split = dataset.test
+    if plan.preprocessing.resolution is not None:  # the probes move and resize the pixels that the model sees
+        inputs = LazyRows.of(split.inputs, convert=lambda images: np.asarray(plan.preprocessing.resized(images)))
+        split = dataclasses.replace(split, inputs=inputs)
     found = probe_model(
         run.model,
-        dataset.test,
+        split,
         options,
         mean=plan.preprocessing.mean,
         std=plan.preprocessing.std,
         pictures=folder if pictures else None,
-        start=plan.build_model() if pictures and "rotate" in run.model.encoding.hooks else None,
+        start=plan.build_model()
+        if pictures and ("rotate" in run.model.encoding.hooks or rational_functions(run.model))
+        else None,
         mesh=mesh,
     )
     result = {

@@ -14,6 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from rpe_jax.functional import Positions
+from rpe_jax.nn.rational import rational_functions
 from rpe_jax.training.batches import PADDING, Augmentation, Examples, Preprocessing
 from rpe_jax.training.devices import AXIS, BatchLayout, on_cpu, sharding
 
@@ -36,6 +37,7 @@ class TrainProgram:
     preprocessing: Preprocessing
     augmentation: Augmentation
     label_smoothing: float
+    rational_l2: float
     layout: BatchLayout
     mesh: Mesh
 
@@ -44,8 +46,8 @@ class TrainProgram:
     ) -> tuple[TrainState, Array]:
         """Take a step for each row of `rows`, starting with step number `first`.
 
-        Returns the new state, and `[loss, accuracy, stop]` for each step. `stop` has a flag for each device and
-        comes back summed, which is how several hosts agree to stop at one step.
+        Returns the new state, and `[loss, accuracy, stop]` for each step, followed by the penalty if there is one.
+        `stop` has a flag for each device and comes back summed, which is how several hosts agree to stop at one step.
         """
 
         def step(state: TrainState, inputs: tuple[Array, Array]) -> tuple[TrainState, Array]:
@@ -78,9 +80,17 @@ class TrainProgram:
         rows = jnp.pad(rows, (0, self.layout.slots - len(rows)), constant_values=PADDING).reshape(self.layout)[mine]
         gradients, metrics = _summed(gradient, (rows, slots))
         gradients, metrics = _over_devices((gradients, jnp.append(metrics, stop)), self.mesh)
-        updates, optimizer_state = self.optimizer.update(unfold(gradients)[0], optimizer_state, params)
+        (gradients,) = unfold(gradients)
+        if self.rational_l2:
+            penalty, pull = jax.value_and_grad(self._penalty)(params, frozen)
+            gradients, metrics = jax.tree.map(jnp.add, gradients, pull), jnp.append(metrics, penalty)
+        updates, optimizer_state = self.optimizer.update(gradients, optimizer_state, params)
         params = optax.apply_updates(params, updates)
         return TrainState(jax.tree.leaves(params), jax.tree.leaves(optimizer_state), state.frozen), metrics
+
+    def _penalty(self, params: nnx.State, frozen: nnx.State) -> Array:
+        functions = rational_functions(nnx.merge(self.graphdef, params, frozen))
+        return self.rational_l2 * jnp.stack([function.penalty() for function in functions]).sum()
 
     def _loss(
         self, model: Any, data: Examples, rows: Array, slots: Array, key: PRNGKeyArray, count: Array

@@ -63,6 +63,7 @@ class Trainer:
         label_smoothing: float,
         seed: int,
         mesh: Mesh,
+        rational_l2: float = 0.0,
         wrt: Any = nnx.Param,
         optimizer_state: Any = None,
         feeding: Feeding | None = None,
@@ -83,6 +84,7 @@ class Trainer:
             preprocessing=preprocessing,
             augmentation=augmentation,
             label_smoothing=label_smoothing,
+            rational_l2=rational_l2,
             layout=lay_out(batch_size, count_tokens(model, split, preprocessing), mesh),
             mesh=mesh,
         )
@@ -117,8 +119,8 @@ class Trainer:
 
     def run(
         self, rows: Int[np.ndarray, "steps batch"], first: int, should_stop: Callable[[], bool] = lambda: False
-    ) -> Iterator[Float[np.ndarray, "steps 2"]]:
-        """Take a step for each row, and yield `[loss, accuracy]` of the steps as they finish.
+    ) -> Iterator[Float[np.ndarray, "steps figures"]]:
+        """Take a step for each row, and yield `[loss, accuracy]` of the steps as they finish, then any penalty.
 
         Once `should_stop` is true, the steps under way are finished and yielded, and no more are started.
         """
@@ -138,7 +140,7 @@ class Trainer:
                 _require_finite(metrics[:, 0], first + finished)
                 stopping |= bool(metrics[:, 2].any())
                 finished += len(metrics)
-                yield metrics[:, :2]
+                yield np.delete(metrics, 2, axis=1)
 
     def trees(self) -> tuple[Any, Any]:
         """Host copies of the parameters and of the optimiser's state, in their own tree structures."""

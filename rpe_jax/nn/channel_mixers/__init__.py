@@ -1,5 +1,6 @@
 """The channel mixers, by name."""
 
+from rpe_jax.nn.channel_mixers.gr_kan import GRKANFeedForward
 from rpe_jax.nn.channel_mixers.kan import KANFeedForward
 from rpe_jax.nn.channel_mixers.mlp import MLP, ConvMLP, SwiGLU
 from rpe_jax.nn.mixer import ChannelMixer
@@ -9,5 +10,6 @@ CHANNEL_MIXERS: dict[str, type[ChannelMixer]] = {
     "conv-mlp": ConvMLP,
     "swiglu": SwiGLU,
     "kan": KANFeedForward,
+    "gr-kan": GRKANFeedForward,
     "none": ChannelMixer,  # the block then has no second half
 }

@@ -1,0 +1,92 @@
+"""Arrays whose rows are read only when they are asked for, so that data need not fit in memory."""
+
+import dataclasses
+import math
+import mmap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LazyRows:
+    """Some rows of `source`, each passed through `convert`. Indexing gives a NumPy array, as does `np.asarray`.
+
+    Example:
+        >>> rows = LazyRows.of(np.arange(8).reshape(4, 2), rows=np.array([3, 1]), convert=np.negative)
+        >>> rows.shape, rows[0].tolist()
+        ((2, 2), [-6, -7])
+    """
+
+    source: Any
+    rows: np.ndarray
+    convert: Callable[[np.ndarray], np.ndarray]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(
+        cls, source: Any, *, rows: np.ndarray | None = None, convert: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> Self:
+        rows = np.arange(len(source)) if rows is None else rows
+        sample = convert(source[np.arange(min(1, len(source)))])
+        return cls(source, rows, convert, (len(rows), *sample.shape[1:]), sample.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"LazyRows({self.dtype}{list(self.shape)})"
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        first, *rest = index if isinstance(index, tuple) else (index,)
+        if first is Ellipsis or first is None:
+            return self[:][index]
+        rows = self.rows[first]
+        found = self.convert(self.source[rows.ravel()]).reshape(*rows.shape, *self.shape[1:])
+        return found[(*[slice(None)] * rows.ndim, *rest)]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+
+class MappedFile:
+    """An array in a file, from which a list of rows is copied through a memory map.
+
+    Pages count towards a process's memory for as long as they are mapped, so each map is dropped after a few rows.
+    The file stays open, and so can be read even if it is deleted meanwhile.
+    """
+
+    _ROWS_A_MAP = 64
+
+    def __init__(self, path: Path, shape: tuple[int, ...], dtype: Any, order: Any = "C") -> None:
+        self.path, self.shape, self.dtype, self.order = path, shape, np.dtype(dtype), order
+        self._file = path.open("rb")
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.shape, self.dtype, self.order)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        for start in range(0, len(rows), self._ROWS_A_MAP):
+            with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                part = slice(start, start + self._ROWS_A_MAP)
+                found[part] = np.ndarray(self.shape, self.dtype, mapped, order=self.order)[rows[part]]
+        return found

@@ -1,0 +1,118 @@
+"""Rational functions without poles, one for each group of channels."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from rpe_jax._errors import UsageError, require_choice
+from rpe_jax.functional.precision import at_least_float32
+
+Form = Literal["abs_sum", "sum_abs"]
+FORMS = ("abs_sum", "sum_abs")
+
+
+def rational(
+    x: Float[ArrayLike, "*batch channels"],
+    numerator: Float[ArrayLike, "#groups m_plus_1"],
+    denominator: Float[ArrayLike, "#groups n"],
+    *,
+    form: Form = "abs_sum",
+) -> Float[Array, "*batch channels"]:
+    """P(x) / Q(x) by Horner's rule, in float32 or wider. The result has the dtype of `x`.
+
+    Args:
+        x: its channels form groups of neighbours, one for each row of the coefficients.
+        numerator: a_0 to a_m of P = a_0 + a_1 x + ... + a_m x^m. A single row serves all groups.
+        denominator: b_1 to b_n, likewise.
+        form: "abs_sum" is Q = 1 + |b_1 x + ... + b_n x^n|, and "sum_abs" is Q = 1 + |b_1 x| + ... + |b_n x^n|.
+            The slope of an absolute value counts as 1 at 0, so a b that starts at 0 can learn.
+
+    Example:
+        >>> rational(jnp.array([3.0, 3.0]), jnp.array([[0.0, 1.0]]), jnp.array([[0.0], [1.0]])).tolist()
+        [3.0, 0.75]
+    """
+    require_choice("form of the denominator", form, FORMS)
+    x, a, b = jnp.asarray(x), jnp.atleast_2d(jnp.asarray(numerator)), jnp.atleast_2d(jnp.asarray(denominator))
+    if a.ndim != 2 or b.ndim != 2 or 0 in (len(a), len(b)) or len({len(a), len(b)} - {1}) > 1:
+        raise UsageError(
+            "numerator and denominator must each have one row, or one for each group; got the shapes "
+            f"{list(a.shape)} and {list(b.shape)}."
+        )
+    require_order((a.shape[1] - 1, b.shape[1]))
+    channels = x.shape[-1] if x.ndim else 1
+    require_groups(channels, max(len(a), len(b)))
+    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+    wide = jnp.result_type(x, a, b, jnp.float32)
+    a, b = (jnp.repeat(each.astype(wide), channels // len(each), axis=0).T for each in (a, b))
+    if form == "sum_abs":
+        b = b * _sign(b)
+    return _rational(x.reshape(-1, channels), a, b, form).reshape(x.shape)
+
+
+def require_order(order: tuple[int, int]) -> None:
+    if min(order) < 1:
+        raise UsageError(f"Both degrees of a rational function's order must be at least 1, got {order}. Try (5, 4).")
+
+
+def require_groups(channels: int, groups: int) -> None:
+    if groups < 1 or channels % groups:
+        fitting = [str(n) for n in range(1, min(channels, 32) + 1) if channels % n == 0]
+        raise UsageError(
+            f"groups={groups} must divide the width {channels}. Change the width, or choose from: {', '.join(fitting)}."
+        )
+
+
+def variance_gain(numerator: Array, denominator: Array, form: Form) -> Float[Array, " groups"]:
+    """1 / E[F(z)²] of each group for a standard normal z. An even grid, unlike Gauss's, copes with the kinks of Q."""
+    z = np.linspace(-10, 10, 2001, dtype=np.float32)[:, None]
+    weights = np.exp(-(z**2) / 2)
+    values = rational(z.repeat(max(len(numerator), len(denominator)), axis=1), numerator, denominator, form=form)
+    return weights.sum() / (weights * values**2).sum(axis=0)
+
+
+def _sign(x: Array) -> Array:
+    return jnp.where(x < 0, -1, 1).astype(x.dtype)
+
+
+def _horner(x: Array, coefficients: list[Array]) -> Array:
+    """The polynomial with these coefficients, the lowest first."""
+    return functools.reduce(lambda total, each: total * x + each[None], coefficients[-2::-1], coefficients[-1][None])
+
+
+def _slope(x: Array, coefficients: list[Array], lowest: int) -> Array:
+    return _horner(x, [power * each for power, each in enumerate(coefficients, lowest) if power])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _rational(x: Array, a: Array, b: Array, form: Form) -> Array:
+    """For rows of channels, with a column of coefficients for each channel."""
+    wide = at_least_float32(x)
+    base = wide if form == "abs_sum" else jnp.abs(wide)
+    return (_horner(wide, list(a)) / (1 + jnp.abs(base * _horner(base, list(b))))).astype(x.dtype)
+
+
+def _backward(form: Form, saved: tuple[Array, Array, Array], dy: Array) -> tuple[Array, Array, Array]:
+    """Keeps only the input, where automatic differentiation would keep an array for each step of Horner's rule."""
+    x, a, b = at_least_float32(saved[0]), list(saved[1]), list(saved[2])
+    base = x if form == "abs_sum" else jnp.abs(x)
+    inner = base * _horner(base, b)
+    to_p = dy / (1 + jnp.abs(inner))
+    to_inner = -to_p * _horner(x, a) * _sign(inner) / (1 + jnp.abs(inner))
+    dx = to_p * _slope(x, a, 0) + to_inner * _slope(base, b, 1) * (1 if form == "abs_sum" else _sign(x))
+    # On a CPU each sum would be a pass of its own over the input. One joint sum of a few slices shortens them all.
+    slices = max(n for n in range(1, 13) if len(x) % n == 0) if jax.default_backend() == "cpu" else 1
+    x, base, to_p, to_inner = (each.reshape(slices, each.size // slices) for each in (x, base, to_p, to_inner))
+    terms = [to_p * x**power for power in range(len(a))] + [to_inner * base**power for power in range(1, len(b) + 1)]
+    if slices > 1:
+        zeros = [np.zeros((), to_p.dtype)] * len(terms)
+        terms = jax.lax.reduce(terms, zeros, lambda first, second: list(map(jnp.add, first, second)), (0,))
+    sums = jnp.stack([term.reshape(-1, dy.shape[1]).sum(axis=0) for term in terms])
+    return dx.astype(dy.dtype), sums[: len(a)], sums[len(a) :]
+
+
+_rational.defvjp(lambda x, a, b, form: (_rational(x, a, b, form), (x, a, b)), _backward)
