@@ -15,12 +15,14 @@ from rpe_jax._errors import UsageError, require_choice
 from rpe_jax._files import write_atomically, write_json
 from rpe_jax.cli.entry import run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.data import load_dataset
 from rpe_jax.diagnostics.pictures import as_png
 from rpe_jax.study import StudyConfig, Variant, compare
 from rpe_jax.study.formats import markdown_text
 from rpe_jax.study.statistics import compare_scores
+from rpe_jax.training import ExperimentConfig
+from rpe_jax.training.plan import make_plan
 from rpe_jax.training.presets import PRESETS
+from rpe_jax.training.run_data import load_for
 
 HEADERS = ("Encoding", "Radius", "Seeds", "Accuracy, %", "Against full attention, points", "Holm p", "Verdict")
 
@@ -51,11 +53,11 @@ class Arguments(StudyConfig):
 
 def diameter(config: StudyConfig) -> float:
     """A distance that no two tokens of an example exceed."""
-    data = load_dataset(config.data, data_dir=config.data_dir, validation_fraction=config.validation_fraction)
+    data = load_for(config, config.data)
     if data.train.positions is None:
-        shape = data.train.inputs.shape[1:]
-        patch = config.patch_size or PRESETS[config.preset].options(data.name, shape)["patch_size"]
-        return math.hypot(shape[0] // patch - 1, shape[1] // patch - 1)
+        sizes = {name: getattr(config, name) for name in ("preset", "resolution", "patch_size")}
+        model = make_plan(ExperimentConfig(encoding="none", **sizes), data).model
+        return math.hypot(*(side // model.patch_size - 1 for side in model.image_shape))
     places = [split.positions for split in (data.train, data.validation, data.test) if split.positions is not None]
     return max(float(np.linalg.norm(np.ptp(each, axis=1), axis=-1).max(initial=0)) for each in places)
 

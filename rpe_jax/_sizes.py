@@ -1,5 +1,6 @@
-"""Sizes of images, as users write them."""
+"""Sizes of images and patches: as users write them, and as they are chosen by default."""
 
+import math
 import numbers
 import re
 
@@ -14,3 +15,24 @@ def parse_resolution(size: object) -> tuple[int, int]:
     if found is None:
         raise UsageError(f"A resolution is HEIGHTxWIDTH in pixels, from 1 to 9999, such as 48x64; got {size!r}.")
     return int(found[1]), int(found[2] or found[1])
+
+
+def suitable_size(height: int, width: int, *, most: float = math.inf, patch_size: int | None = None) -> tuple[int, int]:
+    """A size near this one, with the area of a square of side `most` or less, that patches divide into few tokens.
+
+    Example:
+        >>> suitable_size(28, 28), suitable_size(31, 37), suitable_size(3000, 4000, most=64)
+        ((28, 28), (32, 36), (56, 72))
+    """
+    scale = min(1, most / math.sqrt(height * width))
+    if patch_size is None and 9 <= height * width / small_patch_size(height, width) ** 2 <= 100 and scale == 1:
+        return height, width
+    patch = patch_size or max(1, round(scale * math.sqrt(height * width) / 8))
+    rows, columns = (max(1, min(round(scale * each / patch), 9999 // patch)) for each in (height, width))
+    return rows * patch, columns * patch
+
+
+def small_patch_size(height: int, width: int) -> int:
+    """The patch size that divides an image into the nearest to 36 tokens: 4 for 28 or 32 pixels."""
+    sizes = [n for n in range(1, min(height, width) + 1) if height % n == 0 and width % n == 0]
+    return min(sizes, key=lambda n: abs(math.log(height * width / n**2 / 36)))

@@ -24,6 +24,8 @@ class Arguments(ProbeOptions):
     """Draw the pictures."""
     out: str | None = None
     """The folder for probes.json and the pictures. Default: probes/ in the run folder."""
+    data: str | None = None
+    """The run's own data, if it has moved; or other data, of which the test split is used, or all if it has none."""
     data_dir: str | None = None
     """The folder that holds the data set. Default: RPE_JAX_DATA_DIR."""
     encoding: str | None = None
@@ -41,6 +43,7 @@ def run(arguments: Arguments) -> int:
     prepare_jax()
     result = probe_run(
         arguments.run,
+        data=arguments.data,
         data_dir=arguments.data_dir,
         encoding=arguments.encoding,
         pictures=arguments.pictures,

@@ -3,6 +3,7 @@
 from rpe_jax.data.augmentation import augment_images
 from rpe_jax.data.dataset import Dataset, Split
 from rpe_jax.data.loading import load_dataset
+from rpe_jax.data.options import DataOptions
 from rpe_jax.data.sources import DATASETS
 
-__all__ = ["DATASETS", "Dataset", "Split", "augment_images", "load_dataset"]
+__all__ = ["DATASETS", "DataOptions", "Dataset", "Split", "augment_images", "load_dataset"]

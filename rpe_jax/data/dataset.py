@@ -12,8 +12,9 @@ from jaxtyping import Bool, Float, Int, Shaped
 from rpe_jax._errors import UsageError
 from rpe_jax.data.lazy import LazyRows
 from rpe_jax.data.moments import channel_moments, row_blocks
+from rpe_jax.data.options import Reading
 
-LARGE_BYTES = 2**28
+LARGE_BYTES = 2**27
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +23,7 @@ class Split:
 
     Attributes:
         inputs: uint8 or float32. Images are `[n, height, width, channels]`, tokens `[n, tokens, features]`.
+            Large loaded ones stay on the disk: indexing them gives a NumPy array, and so does `np.asarray`.
         labels: Class indices. Any integer type is accepted and stored as int32.
         positions: float32 coordinates. Tokens need them, and images have none.
         mask: True for a real token and False for padding. None means that every token is real.
@@ -105,8 +107,8 @@ class Split:
         return Split(**{name: array[rows] for name, array in self._arrays().items()})
 
     def _part(self, rows: np.ndarray) -> "Split":
-        """As `take`, but inputs that are large, or not in memory, are left where they are."""
-        if not isinstance(self.inputs, LazyRows) and self.inputs.nbytes < LARGE_BYTES:
+        """As `take`, but the inputs of a large part are left where they are."""
+        if self.inputs.nbytes * len(rows) < LARGE_BYTES * len(self):
             return self.take(rows)
         arrays: dict[str, Any] = {name: array[rows] for name, array in self._arrays().items() if name != "inputs"}
         return Split(inputs=cast(Any, LazyRows.of(self.inputs, rows=rows)), **arrays)
@@ -133,6 +135,46 @@ class Dataset:
     test: Split
     class_names: tuple[str, ...]
     grid: tuple[int, ...] | None = None
+    reading: Reading = dataclasses.field(default_factory=Reading, kw_only=True, repr=False)  # set by the readers
+
+    @staticmethod
+    def from_arrays(
+        inputs: Any,
+        labels: Any,
+        *,
+        positions: Any = None,
+        mask: Any = None,
+        split: Any = None,
+        class_names: Sequence[str] | None = None,
+        name: str = "arrays",
+        validation_fraction: float = 0.1,
+        split_seed: int = 0,
+        **options: Any,
+    ) -> "Dataset":
+        """Check, convert and split your own arrays, as `load_dataset` does those of an `.npz` file.
+
+        Args:
+            inputs: images, as bytes or floats, with their channels first, last or absent. With `positions`, the
+                tokens' features `[n, tokens, features]`, or None if they have none.
+            labels: whole numbers, texts or one-hot rows.
+            positions: numbers or `datetime64` values, `[n, tokens, coords]` or `[n, tokens]`. For examples of
+                different lengths, this and `inputs` may be lists of arrays.
+            mask: `[n, tokens]`, False at padding.
+            split: "train", "validation" or "test" for each example. By default the splits are drawn.
+            class_names: by default the labels themselves.
+            name: for results and reports.
+            validation_fraction: like `split_seed`, as for `load_dataset`.
+            options: `test_fraction`, `channel_axis`, `position_unit` and `position_origin`, as in `DataOptions`.
+
+        Example:
+            >>> data = Dataset.from_arrays(np.zeros((50, 3, 8, 8)), ["cat", "dog"] * 25)
+            >>> data.train.inputs.shape, len(data.test), data.class_names
+            ((36, 8, 8, 3), 10, ('cat', 'dog'))
+        """
+        from rpe_jax.data.own.memory import dataset_of
+
+        arrays = {"inputs": inputs, "labels": labels, "positions": positions, "mask": mask, "split": split}
+        return dataset_of(arrays | {"class_names": class_names}, name, validation_fraction, split_seed, options)
 
     def __post_init__(self) -> None:
         names = tuple(self.class_names)
@@ -208,5 +250,5 @@ def require_dataset(value: object) -> None:
     if not isinstance(value, Dataset):
         raise UsageError(
             f"dataset must be a Dataset, got a {type(value).__name__}. Make one with rpe_jax.data.load_dataset(name), "
-            "or with rpe_jax.data.Dataset from your own arrays."
+            "or with rpe_jax.data.Dataset.from_arrays."
         )

@@ -90,3 +90,18 @@ class MappedFile:
                 part = slice(start, start + self._ROWS_A_MAP)
                 found[part] = np.ndarray(self.shape, self.dtype, mapped, order=self.order)[rows[part]]
         return found
+
+
+class Joined:
+    """Arrays one after another, without a copy. Like `MappedFile`, it is indexed by a list of rows."""
+
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts, self.starts = parts, np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        owners = np.searchsorted(self.starts, rows, side="right") - 1
+        found = np.concatenate([part[rows[owners == n] - self.starts[n]] for n, part in enumerate(self.parts)])
+        return found[np.argsort(np.argsort(owners, kind="stable"))]

@@ -23,12 +23,14 @@ class Published:
         read: Turns that folder into the train and test splits.
         holds: Says whether a folder has files of this format directly in it.
         files: What to download.
+        torchvision: Where that library keeps it, under its root folder.
     """
 
     name: str
     read: Callable[[Path], tuple[Split, Split]]
     holds: Callable[[Path], bool]
     files: tuple[RemoteFile, ...]
+    torchvision: str = ""
 
     def __call__(self, data_dir: Path | None) -> tuple[Split, Split]:
         try:
@@ -41,9 +43,11 @@ class Published:
             return None
         folder = data_dir / self.name
         if folder.is_dir():
-            return folder
+            return folder / "raw" if self.holds(folder / "raw") else folder  # torchvision's, where case is ignored
         if os.path.lexists(folder):
             raise UsageError(f"{folder} is a file or a broken link. It must be the folder of {self.name}.")
+        if self.torchvision and self.holds(data_dir / self.torchvision):
+            return data_dir / self.torchvision
         if self.holds(data_dir):
             raise UsageError(
                 f"The data folder {data_dir} holds a data set's files directly, but {self.name} is read from "

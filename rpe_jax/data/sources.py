@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from rpe_jax._errors import UsageError
 from rpe_jax.data import generated
 from rpe_jax.data.cifar import holds_cifar, read_cifar_folder
 from rpe_jax.data.dataset import Split
@@ -75,21 +76,21 @@ DATASETS: dict[str, Source] = {
         image_shape=(28, 28, 1),
         class_names=_DIGITS,
         credit=_MNIST_CREDIT,
-        load=Published("mnist", read_idx_folder, holds_idx, _MNIST_FILES),
+        load=Published("mnist", read_idx_folder, holds_idx, _MNIST_FILES, "MNIST/raw"),
     ),
     "fashion-mnist": Source(
         description="Pictures of clothing, 60,000 to train on and 10,000 to test on",
         image_shape=(28, 28, 1),
         class_names=_CLOTHES,
         credit="Zalando SE",
-        load=Published("fashion-mnist", read_idx_folder, holds_idx, _FASHION_FILES),
+        load=Published("fashion-mnist", read_idx_folder, holds_idx, _FASHION_FILES, "FashionMNIST/raw"),
     ),
     "cifar10": Source(
         description="Photographs of animals and vehicles, 50,000 to train on and 10,000 to test on",
         image_shape=(32, 32, 3),
         class_names=_OBJECTS,
         credit="Alex Krizhevsky, Vinod Nair and Geoffrey Hinton",
-        load=Published("cifar10", read_cifar_folder, holds_cifar, (_CIFAR_FILE,)),
+        load=Published("cifar10", read_cifar_folder, holds_cifar, (_CIFAR_FILE,), "cifar-10-batches-py"),
     ),
     "mnist-5k": Source(
         description="MNIST digits that need no download, 4,000 to train on and 1,000 to test on",
@@ -129,3 +130,20 @@ DATASETS: dict[str, Source] = {
         load=generated.IRREGULAR_TIMES,
     ),
 }
+
+
+def published_in(folder: Path) -> tuple[str, Path] | None:
+    """The name and folder of the published data set that a path holds, in our layout or in torchvision's."""
+    try:
+        inner = [*sorted(folder.glob("*MNIST/raw")), *(folder / name for name in ("mnist", "fashion-mnist", "cifar10"))]
+        places = [place for place in (folder, folder / "raw", *inner) if holds_idx(place) or holds_cifar(place)]
+    except OSError:
+        return None  # the next reader says what is wrong
+    if len({str(place).lower() for place in places}) > 1:
+        raise UsageError(f"{folder} holds several data sets. Choose one, as in --data mnist --data-dir {folder}.")
+    if not places:
+        return None
+    owner = (places[0].parent if places[0].name == "raw" else places[0]).name.lower()
+    if holds_idx(places[0]) and owner in ("kmnist", "emnist", "qmnist"):
+        raise UsageError(f"{places[0]} is not MNIST or Fashion-MNIST. Save its arrays in an .npz file.")
+    return "cifar10" if holds_cifar(places[0]) else "fashion-mnist" if "fashion" in owner else "mnist", places[0]

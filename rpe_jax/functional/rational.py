@@ -1,7 +1,7 @@
 """Rational functions without poles, one for each group of channels."""
 
 import functools
-from typing import Literal
+from typing import Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,7 @@ def rational(
     a, b = (jnp.repeat(each.astype(wide), channels // len(each), axis=0).T for each in (a, b))
     if form == "sum_abs":
         b = b * _sign(b)
-    return _rational(x.reshape(-1, channels), a, b, form).reshape(x.shape)
+    return jnp.reshape(cast(Array, _rational(x.reshape(-1, channels), a, b, form)), x.shape)
 
 
 def require_order(order: tuple[int, int]) -> None:

@@ -1,7 +1,5 @@
 """Stems, which turn a model's input into tokens."""
 
-import math
-
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
@@ -62,12 +60,6 @@ class TokenEmbedding(nnx.Module):
 
     def __call__(self, features: Float[ArrayLike, "batch tokens channels"]) -> Float[Array, "batch tokens dim"]:
         return self.projection(jnp.asarray(features))
-
-
-def small_patch_size(height: int, width: int) -> int:
-    """The patch size that divides an image into the nearest to 36 tokens: 4 for 28 or 32 pixels."""
-    sizes = [n for n in range(1, min(height, width) + 1) if height % n == 0 and width % n == 0]
-    return min(sizes, key=lambda n: abs(math.log(height * width / n**2 / 36)))
 
 
 def patch_grid(height: int, width: int, patch_size: int) -> tuple[int, int]:

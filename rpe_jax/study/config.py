@@ -10,11 +10,12 @@ from typing import Any, Literal, Self
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax._fields import normalise_fields, require_positive
 from rpe_jax.data import Dataset
+from rpe_jax.data.options import DATA_OPTIONS
 from rpe_jax.encodings import Encoding
 from rpe_jax.training.config import TrainingFlags
 
 TRAINING_OPTIONS = tuple(field.name for field in dataclasses.fields(TrainingFlags))
-_OF_THE_STUDY = ("data", "data_dir", "validation_fraction", "tensorboard")
+_OF_THE_STUDY = {"data", "data_dir", "validation_fraction", "tensorboard", *DATA_OPTIONS} - {"resolution"}
 _VARIANT_FIELDS = ("encoding", "architecture", "label")
 _VARIANT_OPTIONS = tuple(name for name in TRAINING_OPTIONS if name not in _OF_THE_STUDY)
 MOST_SEEDS = 10_000
@@ -102,7 +103,7 @@ class StudyConfig(TrainingFlags):
 
     def __post_init__(self) -> None:
         if isinstance(self.data, Dataset):
-            raise UsageError("data is a name. To study a Dataset, call compare(config, dataset=...).")
+            raise UsageError("data is a name or a path. To study a Dataset, call compare(config, dataset=...).")
         if isinstance(self.time, int) and not isinstance(self.time, bool):
             object.__setattr__(self, "time", str(self.time))
         super().__post_init__()

@@ -1,17 +1,10 @@
-"""Tables as Markdown, LaTeX and CSV, with users' text kept as text."""
+"""Tables as Markdown and LaTeX, with users' text kept as text."""
 
-import csv
-import io
 import re
 import unicodedata
-from typing import Any
 
+from rpe_jax._text import printable
 from rpe_jax.study.tables import Table
-
-
-def printable(text: str) -> str:
-    """One line, with control characters and undecodable bytes spelt out."""
-    return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
 
 
 def markdown_text(text: str) -> str:
@@ -114,18 +107,3 @@ def latex_document(title: str, lead: str, tables: list[Table], rows_a_page: int 
             lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%", part.rstrip() + "}", ""]
         lines += [rf"{{\small {latex_text(table.note)}\par}}"] * bool(table.note)
     return "\n".join([*lines, r"\end{document}"]) + "\n"
-
-
-def csv_text(rows: list[dict[str, Any]]) -> str:
-    """Numbers at full precision. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-
-    def cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        text = printable(value)
-        return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(tuple("=+-@")) else text
-
-    output = io.StringIO()
-    writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    writer.writerows([map(cell, rows[0]), *(map(cell, row.values()) for row in rows)])
-    return output.getvalue()

@@ -14,12 +14,15 @@ import jax
 import rpe_jax.training
 from rpe_jax._errors import Diverged, RunError, UsageError
 from rpe_jax._files import write_json
-from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.data import Dataset
+from rpe_jax.data.loading import load
+from rpe_jax.data.options import Reading
 from rpe_jax.study.folder import FORMAT_VERSION, record_failure
 from rpe_jax.training.batches import epoch_rows
 from rpe_jax.training.config import ExperimentConfig
 from rpe_jax.training.devices import describe_device, make_mesh
 from rpe_jax.training.plan import Plan
+from rpe_jax.training.run_data import afresh, unlogged
 from rpe_jax.training.timing import time_interleaved
 
 _SAMPLE_MILLISECONDS = 30  # shorter calls are repeated within a sample
@@ -27,10 +30,10 @@ _SAMPLE_MILLISECONDS = 30  # shorter calls are repeated within a sample
 
 @dataclasses.dataclass(frozen=True)
 class DataSource:
-    """How a worker gets the study's data: by name, or from the file in which the study put a `Dataset`."""
+    """How a worker gets the study's data: as the study read it, or from the file in which the study put a `Dataset`."""
 
     fingerprint: str
-    name: str | None
+    reading: Reading
     data_dir: str | Path | None
     validation_fraction: float
     file: Path | None
@@ -41,7 +44,8 @@ def _load(source: DataSource) -> Dataset:
     if source.file is not None:
         dataset = pickle.loads(source.file.read_bytes())
     else:
-        dataset = load_dataset(source.name, data_dir=source.data_dir, validation_fraction=source.validation_fraction)
+        with unlogged():
+            dataset = load(source.reading.source, source.data_dir, source.validation_fraction, afresh(source.reading))
     if dataset.fingerprint != source.fingerprint:
         raise UsageError(f"This worker's {dataset.name} is not the study's: the data has changed since it began.")
     return dataset

@@ -3,7 +3,7 @@
 import base64
 import html
 
-from rpe_jax.study.formats import printable
+from rpe_jax._text import printable
 from rpe_jax.study.tables import Table
 
 _STYLE = """

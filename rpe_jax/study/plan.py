@@ -7,9 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, require_choice
 from rpe_jax._files import as_stored
-from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.data import Dataset
+from rpe_jax.data.checks import require_learnable
 from rpe_jax.data.dataset import require_dataset
 from rpe_jax.encodings.names import named_modules
 from rpe_jax.study.config import MOST_SEEDS, TRAINING_OPTIONS, StudyConfig, Variant
@@ -19,6 +20,8 @@ from rpe_jax.study.jobs import Job
 from rpe_jax.training.config import PLACEMENT, ExperimentConfig
 from rpe_jax.training.monitor import require_tensorboard
 from rpe_jax.training.plan import check_names, differences, make_plan
+from rpe_jax.training.presets import PRESETS
+from rpe_jax.training.run_data import load_for, require_unread
 
 # None of the compared seeds, so that the choice of a rate cannot profit from the luck of one of them.
 SWEEP_SEED = MOST_SEEDS
@@ -47,8 +50,11 @@ class StudyPlan:
         for variant in variants:
             _require_importable(variant)
             check_names(ExperimentConfig(**self._options(variant)))
+        require_choice("preset", config.preset, PRESETS)
         self.modules = set().union(*(named_modules(str(v.encoding)) for v in variants if v.encoding is not None))
         self.dataset = self._load() if dataset is None else dataset
+        require_unread(config, self.dataset)
+        require_learnable(self.dataset)
         if config.learning_rates and not len(self.dataset.validation):
             raise UsageError("A sweep chooses on the validation split, which is empty. Raise validation_fraction.")
 
@@ -67,7 +73,7 @@ class StudyPlan:
         stored = None if config.out is None else StudyFolder(config.out).manifest()
         if self.data is None and stored is not None and stored.default_data:
             self.data = stored.dataset
-        dataset = load_dataset(self.data, data_dir=config.data_dir, validation_fraction=config.validation_fraction)
+        dataset = load_for(config, self.data)
         self.data = self.data or dataset.name
         return dataset
 

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from rpe_jax._errors import UsageError
+from rpe_jax._text import printable
 from rpe_jax.encodings.spec import parse_spec
-from rpe_jax.study.formats import printable
 from rpe_jax.study.identity import settings_of
 from rpe_jax.study.reading import Group
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rpe_jax._files import write_atomically, write_json
+from rpe_jax._text import csv_text, printable
 from rpe_jax.study import formats, page, tables
 from rpe_jax.study.analysis import analyse, baseline_first
 from rpe_jax.study.folder import StudyFolder, make_folder
@@ -38,7 +39,7 @@ class Report:
 
     def __str__(self) -> str:
         """The verdicts, in a sentence or two."""
-        return formats.printable(tables.headline(self._summary))
+        return printable(tables.headline(self._summary))
 
     def to_json(self) -> dict[str, Any]:
         """What `--json` prints. Accuracies are fractions, and a value that cannot be computed is None."""
@@ -53,7 +54,7 @@ class Report:
 
     def to_csv(self) -> str:
         """A row for each variant, at full precision."""
-        return formats.csv_text(tables.flat_rows(self._summary))
+        return csv_text(tables.flat_rows(self._summary))
 
     def to_markdown(self) -> str:
         """All tables."""

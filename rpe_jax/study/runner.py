@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rpe_jax._errors import UsageError
 from rpe_jax._files import write_atomically
 from rpe_jax.data import Dataset
+from rpe_jax.data.lazy import LazyRows
 from rpe_jax.study.cluster import Cluster
 from rpe_jax.study.config import StudyConfig
 from rpe_jax.study.folder import Entry, failure_file, read_optional
@@ -72,14 +73,15 @@ def run_study(config: StudyConfig, dataset: Dataset | None, progress: bool) -> S
 
 def data_source(plan: StudyPlan, folder: Path) -> DataSource:
     file = folder.absolute() / ".dataset" if plan.given_dataset else None
-    return DataSource(plan.dataset.fingerprint, plan.data, plan.config.data_dir, plan.config.validation_fraction, file)
+    dataset, config = plan.dataset, plan.config
+    return DataSource(dataset.fingerprint, dataset.reading, config.data_dir, config.validation_fraction, file)
 
 
 def local_pool(plan: StudyPlan, source: DataSource) -> Pool:
     """This machine's workers. A cluster's login node gets one, for the checks."""
     if plan.config.executor != "local":
         return Pool([CPU_SLOT], source)
-    size = sum(split.inputs.nbytes for split in (plan.dataset.train, plan.dataset.validation, plan.dataset.test))
+    size = sum(s.inputs.nbytes for s in plan.dataset._splits().values() if not isinstance(s.inputs, LazyRows))
     return Pool(local_slots(plan.config.workers, size), source)
 
 

@@ -9,6 +9,7 @@ from rpe_jax.training.evaluation import evaluate_run
 from rpe_jax.training.evaluator import Scores
 from rpe_jax.training.experiment import run_experiment
 from rpe_jax.training.hosts import join_hosts
+from rpe_jax.training.prediction import predict
 from rpe_jax.training.probing import probe_run
 from rpe_jax.training.stored import load_model
 from rpe_jax.training.timing import measure_epoch_time, measure_inference_time
@@ -23,6 +24,7 @@ __all__ = [
     "load_model",
     "measure_epoch_time",
     "measure_inference_time",
+    "predict",
     "probe_run",
     "run_experiment",
     "train_one_epoch",

@@ -5,18 +5,17 @@ from pathlib import Path
 from typing import Literal
 
 from rpe_jax._errors import UsageError
-from rpe_jax._fields import normalise_fields, require_positive
-from rpe_jax._sizes import parse_resolution
-from rpe_jax.data import Dataset
+from rpe_jax._fields import require_positive
+from rpe_jax.data import DataOptions, Dataset
 from rpe_jax.encodings import Encoding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingFlags:
-    """The options that a single run and a study of many runs have in common. None takes the preset's value."""
+class _Training:
+    """A base of its own, so that these come before the options for reading data in a command's help."""
 
     data: str | None = None
-    """A data set; see `rpe-jax list`. By default mnist, or mnist-5k if that is neither on disk nor reachable."""
+    """A name from `rpe-jax list`, a folder of pictures, or an .npz or CSV file. Default: mnist, or offline mnist-5k."""
     data_dir: str | Path | None = None
     """A folder, possibly read-only, that holds mnist/, cifar10/ or fashion-mnist/. Default: RPE_JAX_DATA_DIR."""
     preset: str = "default"
@@ -57,8 +56,6 @@ class TrainingFlags:
     position_rescale: float | None = None
     """In training, scale all positions by up to this factor, or its inverse."""
 
-    resolution: str | None = None
-    """Resize images to HEIGHTxWIDTH, or to a square of this side, a batch at a time."""
     patch_size: int | None = None
     """The side of a patch, in pixels."""
     embed_dim: int | None = None
@@ -97,13 +94,16 @@ class TrainingFlags:
     tensorboard: bool = False
     """Also log to tensorboard/ in the run folder. Needs the tensorboard extra."""
 
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingFlags(DataOptions, _Training):
+    """The options that a single run and a study of many runs have in common. None takes the preset's value."""
+
     def __post_init__(self) -> None:
         for name in ("token_mixer", "channel_mixer"):
             if isinstance(spec := getattr(self, name), str):
                 object.__setattr__(self, name, (spec,))
-        if self.resolution is not None:
-            object.__setattr__(self, "resolution", "{}x{}".format(*parse_resolution(self.resolution)))
-        normalise_fields(self)
+        super().__post_init__()
         require_positive(self, "epochs", "max_steps", "batch_size")
 
 
@@ -133,7 +133,9 @@ class ExperimentConfig(TrainingFlags):
         if isinstance(self.encoding, Encoding):
             object.__setattr__(self, "encoding", str(self.encoding))
         if isinstance(self.data, Dataset):
-            raise UsageError("data is a name. To train on a Dataset, call run_experiment(config, dataset=...).")
+            raise UsageError(
+                "data is a name or a path. To train on a Dataset, call run_experiment(config, dataset=...)."
+            )
         super().__post_init__()
         require_positive(self, "devices")
         if not 0 <= self.seed < 2**32:

@@ -5,9 +5,10 @@ import math
 import os
 from typing import Any, Literal
 
+import numpy as np
+
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.data import Dataset
-from rpe_jax.data.dataset import require_dataset
 from rpe_jax.nn.stems import patch_grid
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.stored import open_run
@@ -18,6 +19,7 @@ def evaluate_run(
     *,
     resolution: tuple[int, int] | None = None,
     coordinates: Literal["extended", "rescaled"] = "extended",
+    data: str | os.PathLike[str] | None = None,
     dataset: Dataset | None = None,
     data_dir: str | os.PathLike[str] | None = None,
     encoding: str | None = None,
@@ -30,6 +32,7 @@ def evaluate_run(
         resolution: resize the images to this (height, width) first.
         coordinates: on another grid, "extended" keeps patches one unit apart, and "rescaled" fits them into the
             range of the training grid. Learned tables are interpolated either way.
+        data: the path or name of the run's own data, or of other data, whose classes are matched by their names.
         dataset: data to score in place of the run's own. It is normalised as the run's was.
         data_dir: where the run's own data is.
         encoding: as for `load_model`.
@@ -45,10 +48,9 @@ def evaluate_run(
             raise UsageError("A resolution applies to images, but this run's data is tokens.")
         plan = dataclasses.replace(plan, preprocessing=dataclasses.replace(plan.preprocessing, resolution=resolution))
         patch_grid(*resolution, plan.model.patch_size)  # refuses a size that the patch does not divide
-    dataset = run.load_dataset(data_dir) if dataset is None else dataset
-    require_dataset(dataset)
+    dataset = run.data(dataset, data, data_dir)
     model = run.model.rescaled() if coordinates == "rescaled" else run.model
-    scores = plan.build_evaluator(model, dataset.test, make_mesh(devices)).score(dataset.test)
+    scores, chosen = plan.build_evaluator(model, dataset.test, make_mesh(devices)).classify(dataset.test)
     size = plan.preprocessing.resolution or dataset.test.inputs.shape[1:3]
     return {
         "dataset": dataset.name,
@@ -59,4 +61,21 @@ def evaluate_run(
         "test_examples": scores.examples,
         "test_accuracy": scores.accuracy,
         "test_loss": scores.loss if math.isfinite(scores.loss) else None,
+        **_by_class(dataset.test.labels, chosen, plan.dataset.class_names),
+    }
+
+
+def _by_class(labels: np.ndarray, chosen: np.ndarray, names: tuple[str, ...]) -> dict[str, Any]:
+    """A row of the confusion matrix is a true class. An example without finite logits is in no column."""
+    count, answered = len(names), chosen >= 0
+    confusion = np.bincount(labels[answered] * np.int64(count) + chosen[answered], minlength=count**2).reshape(
+        count, -1
+    )
+    totals = np.bincount(labels, minlength=count).tolist()
+    right = zip(names, confusion.diagonal().tolist(), totals, strict=True)
+    return {
+        "class_names": list(names),
+        "class_examples": totals,
+        "per_class_accuracy": {name: hits / total if total else None for name, hits, total in right},
+        "confusion_matrix": confusion.tolist(),
     }

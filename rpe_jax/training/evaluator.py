@@ -74,7 +74,11 @@ class Evaluator:
 
     def score(self, split: Split) -> Scores:
         """Score every example once. Logits that are not finite count as wrong, and make the loss NaN."""
-        loss, right, seen = 0.0, 0, 0
+        return self.classify(split)[0]
+
+    def classify(self, split: Split) -> tuple[Scores, np.ndarray]:
+        """The scores, and the class chosen for each example: -1 where its logits are not finite."""
+        loss, chosen, seen = 0.0, np.empty(len(split), np.int64), 0
         for logits in self.logits(split):
             labels, logits = split.labels[seen : seen + len(logits)], logits.astype(np.float64)
             if labels.max() >= logits.shape[1]:
@@ -83,9 +87,9 @@ class Evaluator:
             with np.errstate(invalid="ignore"):
                 loss += float((np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]).sum())
             loss = loss if finite.all() else math.nan
-            right += int((finite & (logits.argmax(axis=1) == labels)).sum())
+            chosen[seen : seen + len(labels)] = np.where(finite, logits.argmax(axis=1), -1)
             seen += len(labels)
-        return Scores(loss / seen, right / seen, seen)
+        return Scores(loss / seen, int((chosen == split.labels).sum()) / seen, seen), chosen
 
 
 @jax.jit

@@ -16,7 +16,8 @@ import jax
 import rpe_jax
 from rpe_jax._errors import UsageError
 from rpe_jax._files import as_stored, write_atomically
-from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.data import Dataset
+from rpe_jax.data.checks import require_learnable
 from rpe_jax.data.dataset import require_dataset
 from rpe_jax.training.config import ExperimentConfig
 from rpe_jax.training.curves import draw_curves
@@ -25,9 +26,10 @@ from rpe_jax.training.hosts import from_leader, is_leader, together, watching_ho
 from rpe_jax.training.loop import Loop
 from rpe_jax.training.monitor import Monitor, require_tensorboard
 from rpe_jax.training.plan import Plan, check_names, differences, make_plan, requested_options
+from rpe_jax.training.run_data import load_for, reading_record, require_unread
 from rpe_jax.training.run_folder import FORMAT_VERSION, RunFolder
 from rpe_jax.training.signals import stop_requests
-from rpe_jax.training.stored import stored_plan
+from rpe_jax.training.stored import stored_plan, stored_reading
 from rpe_jax.training.timing import inference_milliseconds
 from rpe_jax.training.trainer import diverged
 
@@ -67,6 +69,8 @@ def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> d
             require_tensorboard()
         mesh = make_mesh(config.devices)
         dataset = _load(config, stored) if dataset is None else dataset
+        require_unread(config, dataset)
+        require_learnable(dataset)
         plan = make_plan(config, dataset)
     leader = from_leader(lambda: as_stored(plan.to_json()))
     with together():
@@ -93,18 +97,22 @@ def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> d
             return result
         # Options that fail as the model is built or compiled must not claim the folder against mended ones.
         loop = _compiled(Loop(plan, dataset, folder, mesh))
-        record = plan.to_json() | {"requested": requested_options(config), "versions": _versions()}
+        record = plan.to_json() | {
+            "requested": requested_options(config),
+            "reading": reading_record(dataset),
+            "versions": _versions(),
+        }
         from_leader(lambda: folder.write_config(record) if folder.config() is None else None)
         _train(loop, bar=progress, tensorboard=config.tensorboard)
         return _finish(loop)
 
 
 def _load(config: ExperimentConfig, stored: dict[str, Any] | None) -> Dataset:
-    name = config.data
-    if name is None and stored is not None and _same_request(stored, config):
-        # A run that began on the default data, or on its fallback, goes on with it.
-        name = stored["dataset"].get("name") if isinstance(stored.get("dataset"), dict) else None
-    return load_dataset(name, data_dir=config.data_dir, validation_fraction=config.validation_fraction)
+    if stored is None or config.out is None or not _same_request(stored, config):
+        return load_for(config, config.data)
+    # A run that began on the default data, or on its fallback, goes on with it.
+    name = stored["dataset"].get("name") if isinstance(stored.get("dataset"), dict) else None
+    return load_for(config, config.data or name, stored_reading(stored, RunFolder(config.out)))
 
 
 def _same_request(record: dict[str, Any], config: ExperimentConfig) -> bool:
@@ -133,6 +141,8 @@ def _agreed_plan(record: dict[str, Any], plan: Plan, config: ExperimentConfig, f
     if same_request:
         stored_plan(record, folder, config.encoding)  # a damaged file is reported as such, not as a difference
     compared = ["dataset"] if same_request else [name for name in new if name not in ("encoding", "preset")]
+    if isinstance(old.get("dataset"), dict) and old["dataset"].get("fingerprint") == new["dataset"]["fingerprint"]:
+        new["dataset"]["name"] = old["dataset"].get("name")  # the same data, perhaps under another path
     if lines := differences({name: old.get(name) for name in compared}, {name: new[name] for name in compared}):
         if any(line.startswith("model.encoding") for line in lines) and old.get("encoding") != new["encoding"]:
             lines = [line for line in lines if not line.startswith("model.encoding")]
@@ -155,6 +165,8 @@ def _compiled(loop: Loop) -> Loop:
     logger.info(
         "%s %s on %s: %d steps, in %s", verb, plan.encoding, plan.dataset.name, plan.total_steps, loop.folder.path
     )
+    if plan.model.stem != "tokens":
+        logger.info("Images of %d x %d pixels, in patches of %d", *plan.model.image_shape, plan.model.patch_size)
     if first < plan.total_steps:
         loop.trainer.compiled(loop.trainer.feeding.steps)  # before signals are caught: there is nothing to save yet
     return loop

@@ -178,7 +178,13 @@ def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
     preset, resolution = PRESETS[config.preset], wanted_resolution(config)
     size = resolution or shape[:2]
     options = preset.options(dataset, size)
-    options |= preset.by_architecture.get((options | given).get("architecture", "vit"), {}) | with_listed_depth(given)
+    if "unless_set" in options and resolution is None and "patch_size" not in given:
+        options, size = options | options["unless_set"], options["unless_set"]["img_size"]
+    options = (
+        options
+        | preset.by_architecture.get((options | given).get("architecture", "vit"), {})
+        | with_listed_depth(given)
+    )
     if "pool" not in given and options.keys() & {"attention_radius", "attention_neighbours"}:
         options["pool"] = "mean"
     if dataset.train.positions is None:

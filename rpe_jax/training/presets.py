@@ -1,11 +1,14 @@
 """Named sets of options. docs/results.md lists what each reaches."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from rpe_jax._sizes import small_patch_size, suitable_size
 from rpe_jax.data import DATASETS, Dataset
 from rpe_jax.nn.architectures import Options
-from rpe_jax.nn.stems import small_patch_size
 
 Size = tuple[int, ...]
 
@@ -13,6 +16,7 @@ Size = tuple[int, ...]
 class Preset(NamedTuple):
     """A description, and the options for a data set, given the size that its images will have.
 
+    The options under "unless_set" apply only if the user has chosen neither a resolution nor a patch size.
     `by_architecture` has further options for some architectures. `resolution` is known before any data is read.
     """
 
@@ -56,7 +60,17 @@ def _default(dataset: Dataset, size: Size) -> Options:
     patch = {"patch_size": small_patch_size(*size)} if len(shape) == 3 else {}
     if dataset.name in _TUNED and DATASETS[dataset.name].image_shape in (None, shape):
         return _TUNED[dataset.name] | ({} if size == shape[:2] else patch)
-    return _GREY | {"pool": "mean"} | patch
+    # A small data set gets smaller batches and more epochs, towards 600 steps.
+    batch = min(128, max(8, 1 << (len(dataset.train) // 16).bit_length()))
+    epochs = min(100, max(5, math.ceil(600 / max(1, len(dataset.train) // batch))))
+    options = _GREY | {"pool": "mean", "batch_size": batch, "epochs": epochs}
+    if dataset.train.positions is not None:
+        # The slowest frequencies must not turn all the way round within one example.
+        width = float(np.median(np.ptp(dataset.train.positions[:256], axis=1).max(axis=1)))
+        return options | ({"rotary_defaults": f"base={width:.2g}"} if width > 60 else {})
+    # Few patch sizes may divide the images, which would leave thousands of tokens or only one.
+    fitting = suitable_size(*size)
+    return options | patch | {"unless_set": {"img_size": fitting, "patch_size": small_patch_size(*fitting)}}
 
 
 def _reference(dataset: Dataset, size: Size) -> Options:

@@ -8,7 +8,6 @@ import numpy as np
 
 from rpe_jax._files import write_json
 from rpe_jax.data import Dataset
-from rpe_jax.data.dataset import require_dataset
 from rpe_jax.data.lazy import LazyRows
 from rpe_jax.diagnostics import ProbeOptions, probe_model
 from rpe_jax.diagnostics.suite import writable_folder
@@ -22,6 +21,7 @@ FORMAT_VERSION = 1
 def probe_run(
     run_folder: str | os.PathLike[str],
     *,
+    data: str | os.PathLike[str] | None = None,
     dataset: Dataset | None = None,
     data_dir: str | os.PathLike[str] | None = None,
     encoding: str | None = None,
@@ -37,6 +37,7 @@ def probe_run(
 
     Args:
         run_folder: the folder that training wrote.
+        data: the path or name of the run's own data, or of other data, whose classes are matched by their names.
         dataset: data that is already loaded, the run's own or another. It is normalised as the run's was.
         data_dir: where the run's own data is.
         encoding: as for `load_model`.
@@ -47,8 +48,7 @@ def probe_run(
     """
     options, run = options or ProbeOptions(), open_run(run_folder, encoding=encoding)
     plan, mesh = run.plan, make_mesh(devices)
-    dataset = run.load_dataset(data_dir) if dataset is None else dataset
-    require_dataset(dataset)
+    dataset = run.data(dataset, data, data_dir)
     partial = run.step < plan.total_steps or (options.max_examples or len(dataset.test)) < len(dataset.test)
     place = "other-data" if dataset.fingerprint != plan.dataset.fingerprint else "partial" if partial else ""
     folder = writable_folder(run.folder.path / "probes" / place if out is None else out)

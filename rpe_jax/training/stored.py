@@ -1,24 +1,31 @@
 """Opening a run that was trained earlier."""
 
+import contextlib
 import dataclasses
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from flax import nnx
 
-from rpe_jax._errors import UsageError
-from rpe_jax.data import Dataset, load_dataset
+from rpe_jax._errors import UsageError, require_choice
+from rpe_jax.data import DATASETS, Dataset
+from rpe_jax.data.dataset import require_dataset
+from rpe_jax.data.loading import Location
+from rpe_jax.data.options import Reading, Trained
 from rpe_jax.encodings.names import named_modules, resolve_encoding
 from rpe_jax.nn import VisionTransformer
 from rpe_jax.training.checkpoints import Checkpoint, DamagedCheckpoint, load_checkpoint, saved_steps
 from rpe_jax.training.loop import matching
 from rpe_jax.training.plan import Plan
+from rpe_jax.training.run_data import other_data, own_data
 from rpe_jax.training.run_folder import RunFolder
 from rpe_jax.training.trainer import leaf_names
 
 logger = logging.getLogger("rpe_jax")
+_OF_NEW_FILES = ("skip_unreadable", "decimal", "date_order", "text_encoding")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +36,36 @@ class StoredRun:
     plan: Plan
     model: VisionTransformer
     step: int
+    reading: Reading
 
-    def load_dataset(self, data_dir: str | os.PathLike[str] | None = None) -> Dataset:
-        """The run's data, split as in training."""
+    def trained(self, options: dict[str, Any] | None = None) -> Trained:
+        """What new data must fit. The options are those in which new files may differ from the run's own."""
+        for name in options or {}:
+            require_choice("option for new data", name, _OF_NEW_FILES)
+        given = {"skip_unreadable": None} | {name: value for name, value in (options or {}).items() if value}
+        return Trained(self.reading.resolved(**given), self.plan.dataset.input_shape, self.plan.model.coords)
+
+    def data(self, dataset: Dataset | None, data: Location | None, data_dir: Location | None) -> Dataset:
+        """What to score: a caller's data set, or what is at `data`, or else the run's own, split as in training."""
         record = self.plan.dataset
-        dataset = load_dataset(record.name, data_dir=data_dir, validation_fraction=record.validation_fraction)
-        if dataset.fingerprint != record.fingerprint:
+        if dataset is not None:
+            require_dataset(dataset)
+            if data is not None:
+                raise UsageError("dataset takes the place of data. Give one or the other.")
+            return dataset
+        if data is not None:
+            with contextlib.suppress(UsageError):  # it need not be fit to train on
+                dataset = own_data(record, self.reading, data, data_dir)
+            skipping = {"skip_unreadable": self.reading.options.skip_unreadable}
+            return dataset or other_data(record, self.trained(skipping), data, data_dir)
+        if (source := self.reading.source) is None:
+            raise UsageError(f"{self.folder.path} was trained on arrays from Python. Give --data, or dataset= there.")
+        if source not in DATASETS and not os.path.lexists(source):
+            raise UsageError(f"This run was trained on {source}, which is not there now. Give its path with --data.")
+        if (dataset := own_data(record, self.reading, source, data_dir)) is None:
             raise UsageError(
-                f"The {record.name} found here is not the data that {self.folder.path} was trained on: their "
-                "contents differ. Point --data-dir at the folder that training used."
+                f"The {source} found here is not the data that {self.folder.path} was trained on: their contents "
+                f"differ. Point {'--data-dir' if source in DATASETS else '--data'} at what training used."
             )
         return dataset
 
@@ -78,7 +106,8 @@ def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None)
     leaves, structure = jax.tree.flatten(params)
     nnx.update(model, structure.unflatten(jax.device_put(matching(checkpoint.params, leaf_names(params), leaves))))
     model.eval()
-    return StoredRun(folder, plan, model, step)
+    named = Reading(source=plan.dataset.name if plan.dataset.name in DATASETS else None)
+    return StoredRun(folder, plan, model, step, stored_reading(record, folder) or named)
 
 
 def _describes(spec: str, plan: Plan) -> bool:
@@ -105,11 +134,23 @@ def _newest(folder: RunFolder, steps: list[int], finished: bool) -> Checkpoint:
 
 def stored_plan(record: dict[str, Any], folder: RunFolder, encoding: str | None) -> Plan:
     """The plan in a folder's `config.json`."""
-    known = {"format_version", "requested", "versions", *(field.name for field in dataclasses.fields(Plan))}
-    try:
+    known = {"format_version", "requested", "reading", "versions", *(field.name for field in dataclasses.fields(Plan))}
+    with _reading_config(folder):
         if unknown := record.keys() - known:
             raise KeyError(min(unknown))
         return Plan.from_json(record, named=[encoding])
+
+
+def stored_reading(record: dict[str, Any], folder: RunFolder) -> Reading | None:
+    """How the run read its data. The key is optional."""
+    with _reading_config(folder):
+        return Reading(**record["reading"]) if "reading" in record else None
+
+
+@contextlib.contextmanager
+def _reading_config(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, AttributeError) as error:
         raise UsageError(
             f"{folder.path / 'config.json'} has an option missing or one that this rpe_jax does not know ({error}). "

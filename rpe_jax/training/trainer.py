@@ -1,6 +1,7 @@
 """Feeds the compiled train step, and owns the arrays that it updates."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import math
 import time
@@ -16,10 +17,13 @@ from jaxtyping import Float, Int
 
 from rpe_jax._errors import Diverged
 from rpe_jax.data import Split
+from rpe_jax.data.lazy import LazyRows
 from rpe_jax.training.batches import PADDING, Augmentation, Examples, Preprocessing
 from rpe_jax.training.devices import argument, lay_out, on_cpu, place
 from rpe_jax.training.evaluator import count_tokens
 from rpe_jax.training.steps import TrainProgram, TrainState, compile_step
+
+_READER = concurrent.futures.ThreadPoolExecutor(1, "rpe_jax-prefetch")  # its thread starts at the first use
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +46,9 @@ def choose_feeding(split: Split, parameters: int, mesh: Mesh) -> Feeding:
     if on_cpu(mesh):
         return Feeding(resident=False, steps=1, ahead=2)
     memory = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
-    resident = sum(array.nbytes for array in jax.tree.leaves(Examples.of(split))) < memory / 4
+    # Inputs on the disk would have to pass through the host's memory whole.
+    most = min(memory / 4, 2**29) if isinstance(split.inputs, LazyRows) else memory / 4
+    resident = sum(array.nbytes for array in jax.tree.leaves(Examples.of(split))) < most
     # A large model's step hides the cost of a dispatch by itself, and a long queue would delay an interrupt.
     steps = 16 if parameters < 10_000_000 else 1
     return Feeding(resident, steps, ahead=64 if resident and not mesh.is_multi_process else 2)
@@ -90,10 +96,13 @@ class Trainer:
         )
         self.mesh, self.batch_size = mesh, batch_size
         self.feeding = feeding or choose_feeding(split, sum(x.size for x in self.state.params), mesh)
-        self.data: Examples = place(Examples.of(split), mesh) if self.feeding.resident else Examples.of(split)
+        self.data = Examples.of(split)
+        if self.feeding.resident:
+            self.data = place(jax.tree.map(np.asarray, self.data), mesh)
         self.key = np.array([1, seed], np.uint32)  # the weights come from the key (0, seed)
         self.compile_seconds = 0.0
         self._compiled: dict[int, jax.stages.Compiled] = {}
+        self._ahead: tuple[np.ndarray, concurrent.futures.Future[Examples]] | None = None
 
     def compiled(self, steps: int = 1) -> jax.stages.Compiled:
         """The executable that takes this many steps."""
@@ -112,7 +121,9 @@ class Trainer:
     def _arguments(self, rows: np.ndarray, first: int, stop: bool) -> tuple[Any, ...]:
         data = self.data
         if not self.feeding.resident:
-            data = argument(data.take(rows.ravel()), self.mesh)
+            ahead, self._ahead = self._ahead, None
+            ready = ahead is not None and np.array_equal(ahead[0], rows)
+            data = argument(ahead[1].result() if ahead and ready else data.take(rows.ravel()), self.mesh)
             rows = np.where(rows == PADDING, rows, np.arange(rows.size, dtype=np.int32).reshape(rows.shape))
         flags = argument(np.full(self.mesh.size, stop, np.float32), self.mesh, split=True)
         return data, *argument((rows, self.key, np.array(first, np.int32)), self.mesh), flags
@@ -131,9 +142,10 @@ class Trainer:
             wish = should_stop()
             stopping |= wish and alone
             if more := started < len(rows) and not stopping:
-                count = self.feeding.steps if len(rows) - started >= self.feeding.steps else 1
-                pending.append(self.dispatch(rows[started : started + count], first + started, wish))
-                started += count
+                now = self._next_dispatch(rows[started:])
+                pending.append(self.dispatch(now, first + started, wish))
+                started += len(now)
+                self._prefetch(self._next_dispatch(rows[started:]))
             # Several hosts read the same dispatch at the same turn, so that they stop together.
             while pending and (not more or len(pending) > self.feeding.ahead or (alone and pending[0].is_ready())):
                 metrics = np.asarray(pending.popleft())
@@ -141,6 +153,14 @@ class Trainer:
                 stopping |= bool(metrics[:, 2].any())
                 finished += len(metrics)
                 yield np.delete(metrics, 2, axis=1)
+
+    def _next_dispatch(self, rows: np.ndarray) -> np.ndarray:
+        return rows[: self.feeding.steps if len(rows) >= self.feeding.steps else 1]
+
+    def _prefetch(self, rows: np.ndarray) -> None:
+        """Read inputs from the disk on another thread, while this one waits for the devices."""
+        if len(rows) and isinstance(self.data.inputs, LazyRows):
+            self._ahead = rows, _READER.submit(self.data.take, rows.ravel())
 
     def trees(self) -> tuple[Any, Any]:
         """Host copies of the parameters and of the optimiser's state, in their own tree structures."""

@@ -1,10 +1,13 @@
 import gzip
+import os
+import pickle
 
+import numpy as np
 import pytest
 
 from rpe_jax._errors import UsageError
 from rpe_jax.data import cifar, load_dataset
-from tests.data.files import assert_holds, tar_bytes, write_cifar
+from tests.data.files import assert_holds, examples, tar_bytes, write_cifar
 
 UNPACKED, ARCHIVE = "cifar-10-batches-bin", "cifar-10-binary.tar.gz"
 
@@ -83,7 +86,35 @@ def test_missing_batch_is_named(tmp_path):
         load(tmp_path)
 
 
-def test_python_version_is_recognised(tmp_path):
-    (tmp_path / "cifar10" / "cifar-10-batches-py").mkdir(parents=True)
-    with pytest.raises(UsageError, match="Python version"):
-        load(tmp_path)
+def write_pickled(root, protocol):
+    """The folder that torchvision leaves behind."""
+    (folder := root / "cifar-10-batches-py").mkdir()
+    written = examples(10, 4, (32, 32, 3))
+    parts = [(written.train_images[n : n + 2], written.train_labels[n : n + 2]) for n in range(0, 10, 2)]
+    names = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+    for name, (images, labels) in zip(names, [*parts, written[2:]], strict=True):
+        batch = {b"data": images.transpose(0, 3, 1, 2).reshape(-1, 3072), b"labels": labels.tolist()}
+        (folder / name).write_bytes(pickle.dumps(batch, protocol))
+    return written
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_torchvisions_folder_loads_by_name_and_by_path(tmp_path, protocol):
+    written = write_pickled(tmp_path, protocol)
+    assert_holds(load(tmp_path), written)
+    for path in (tmp_path, tmp_path / "cifar-10-batches-py"):
+        assert_holds(data := load_dataset(path, validation_fraction=0), written)
+        assert (data.name, data.class_names[0]) == ("cifar10", "airplane")
+
+
+def test_a_pickle_can_hold_only_plain_arrays(tmp_path):
+    class Call:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    write_pickled(tmp_path, 2)
+    for data, message in (Call(), "only plain arrays"), (np.full((1, 3072), None), "3,072 bytes"):
+        (tmp_path / "cifar-10-batches-py/test_batch").write_bytes(pickle.dumps({"data": data, "labels": [0]}))
+        with pytest.raises(UsageError, match=f"test_batch.*{message}"):
+            load(tmp_path)
+    assert not (tmp_path / "made").exists()

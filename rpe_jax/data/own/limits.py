@@ -1,0 +1,26 @@
+"""The largest inputs that are read. Each is checked before the work that it would cause."""
+
+import shutil
+from pathlib import Path
+
+from rpe_jax._errors import UsageError
+
+PIXELS = 175_000_000  # in one picture; just under the size at which Pillow refuses
+TOKENS = 100_000  # in one example
+ARCHIVE_BYTES = 32 * 2**30  # an .npz file, unpacked
+CSV_BYTES = 2**30
+TOKEN_BYTES = 8 * 2**30  # tokens are held in memory, padded to the longest example
+CATEGORIES = 1_000  # in one column
+
+
+def size_text(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def require_room(folder: Path, needed: int) -> None:
+    """Refuse to fill the cache's disk."""
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UsageError(
+            f"This data needs {size_text(needed)} in {folder}, which has {size_text(free)} free. Free some space, or "
+            "set RPE_JAX_CACHE_DIR to a folder on a larger disk."
+        )
