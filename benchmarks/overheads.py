@@ -25,7 +25,8 @@ from rpe_jax.training.batches import epoch_rows
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.loop import Loop
 from rpe_jax.training.monitor import Monitor
-from rpe_jax.training.plan import Plan, make_plan
+from rpe_jax.training.plan import Plan
+from rpe_jax.training.planning import make_plan
 from rpe_jax.training.run_folder import RunFolder
 from rpe_jax.training.signals import StopRequest
 from rpe_jax.training.timing import time_interleaved

@@ -31,7 +31,7 @@ from rpe_jax.nn.slots import token_slot
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.batches import epoch_rows
 from rpe_jax.training.devices import make_mesh
-from rpe_jax.training.plan import make_plan
+from rpe_jax.training.planning import make_plan
 from rpe_jax.training.steps import compiler_options
 from rpe_jax.training.timing import time_interleaved
 from rpe_jax.training.trainer import Trainer

@@ -20,7 +20,7 @@ from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.devices import make_mesh
-from rpe_jax.training.plan import make_plan
+from rpe_jax.training.planning import make_plan
 from rpe_jax.training.timing import time_interleaved
 
 logger = logging.getLogger("rpe_jax")

@@ -20,7 +20,7 @@ from rpe_jax.study import StudyConfig, Variant, compare
 from rpe_jax.study.formats import markdown_text
 from rpe_jax.study.statistics import compare_scores
 from rpe_jax.training import ExperimentConfig
-from rpe_jax.training.plan import make_plan
+from rpe_jax.training.planning import make_plan
 from rpe_jax.training.presets import PRESETS
 from rpe_jax.training.run_data import load_for
 

@@ -53,7 +53,7 @@ __all__ = [
     "make_sparse_mask",
 ]
 
-_SUBPACKAGES = ("data", "diagnostics", "nn", "study", "training")
+_SUBPACKAGES = ("data", "diagnostics", "nn", "pretrained", "study", "training")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from collections.abc import Sequence
 
 from rpe_jax._errors import UsageError
 
@@ -36,3 +37,17 @@ def small_patch_size(height: int, width: int) -> int:
     """The patch size that divides an image into the nearest to 36 tokens: 4 for 28 or 32 pixels."""
     sizes = [n for n in range(1, min(height, width) + 1) if height % n == 0 and width % n == 0]
     return min(sizes, key=lambda n: abs(math.log(height * width / n**2 / 36)))
+
+
+def covering(image: Sequence[int], size: Sequence[int], crop: float | None) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The size to scale an image to, and the top left corner of the part of this size that is then kept.
+
+    Example:
+        >>> covering((300, 400), (224, 224), 0.875), covering((300, 400), (224, 224), None)
+        (((256, 341), (16, 58)), ((224, 224), (0, 0)))
+    """
+    if crop is None:
+        return (size[0], size[1]), (0, 0)
+    scale = max(size[0] / image[0], size[1] / image[1]) / crop
+    height, width = (max(int(side * scale + 1e-6), least) for side, least in zip(image, size, strict=True))
+    return (height, width), ((height - size[0]) // 2, (width - size[1]) // 2)

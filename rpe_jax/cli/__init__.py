@@ -20,6 +20,7 @@ COMMANDS = {
     "compare": ("compare", "Train encodings and architectures over seeds, and test the differences"),
     "report": ("report", "Make a study's tables and page from its run folders"),
     "probe": ("probe", "Show what a stored run does with position"),
+    "export": ("export", "Write a stored run as one file that needs only JAX"),
     "check": ("check", "Test an encoding against the laws that it claims"),
     "list": ("listing", "List encodings, architectures, data sets and presets"),
 }

@@ -51,7 +51,8 @@ def _require_effect(arguments: Arguments) -> None:
     """A study applies these options to the encodings that can use them. For a single run, no effect is a mistake."""
     if not (arguments.share_encoding or arguments.rotary_defaults):
         return
-    spec = arguments.encoding or architecture_options(arguments.architecture or "vit", {})["encoding"]
+    default = architecture_options(arguments.architecture or "vit", {})["encoding"]
+    spec = arguments.encoding or ("learned" if arguments.pretrained or arguments.preset == "kat-cifar" else default)
     with contextlib.redirect_stdout(sys.stderr):  # a user's own encoding may print as it is imported
         hooks = encoding(spec).hooks
     if arguments.share_encoding and hooks <= {"embed"}:

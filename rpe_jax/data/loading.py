@@ -88,7 +88,7 @@ def load(
         return _published(published[0], splits, validation_fraction, reading)
     found, prepared = read_path(path, reading, None, patch_size=patch_size), newest_version(path)
     if not path.is_dir():
-        found = dataclasses.replace(found, reading=found.reading.resolved(resolution=None))
+        found = dataclasses.replace(found, reading=_unresized(found.reading))
     return assemble(found, prepared_name(prepared) if prepared else clean_name(path.name), float(validation_fraction))
 
 
@@ -129,8 +129,13 @@ def _named(name: str | None, folder: Path | None, reading: Reading) -> tuple[str
 def _published(name: str, splits: tuple[Split, Split], validation_fraction: float, reading: Reading) -> Dataset:
     (train, test), source = splits, DATASETS[name]
     held = hold_out(train.labels, fraction=float(validation_fraction), seed=reading.split_seed)
-    reading = reading.resolved(resolution=None)
+    reading = _unresized(reading)
     return Dataset(name, train.take(~held), train.take(held), test, source.class_names, source.grid, reading=reading)
+
+
+def _unresized(reading: Reading) -> Reading:
+    """Only picture files are resized as they are read."""
+    return dataclasses.replace(reading.resolved(resolution=None), kernel="bilinear", crop=None)
 
 
 def _data_folder(data_dir: str | os.PathLike[str] | None) -> Path | None:

@@ -27,6 +27,8 @@ def plot_activations(model: nnx.Module, *, start: nnx.Module | None = None, limi
     """
     from matplotlib import colormaps
 
+    if not isinstance(model, nnx.Module):
+        raise UsageError(f"model must be a module, such as load_model(run_folder) returns; got {model!r}.")
     if not 0 < limit < math.inf:
         raise UsageError(f"limit must be above 0, got {limit}.")
     x = np.linspace(-limit, limit, 201, dtype=np.float32)

@@ -16,6 +16,7 @@ def rotary_frequencies(model: VisionTransformer) -> Float[np.ndarray, "layers he
         each = module.params if isinstance(module.encoding, Chain) else [module.params]
         parts = zip(parts_of(module.encoding), each, strict=True)
         if turns := [np.asarray(part.frequencies(params)) for part, params in parts if isinstance(part, Rotary)]:
+            turns = turns if module.gate is None else [turn * np.asarray(module.gate[...]) for turn in turns]
             pairs = max(turn.shape[1] for turn in turns)  # chained rotations turn the same pairs, so their angles add
             layers.append(sum(np.pad(turn, ((0, 0), (0, pairs - turn.shape[1]), (0, 0))) for turn in turns))
     if not layers:

@@ -170,7 +170,7 @@ class OwnSubject(Subject):
 
     def rounding(self, change: Change) -> float:
         config, hooks = self.config, self.encoding.hooks
-        blind = not (hooks or config.constrained or config.unconstrainable or config.stem == "conv")
+        blind = not (hooks or config.constrained or config.unconstrainable or config.stem in ("conv", "residual"))
         relative = self.encoding.relative and ("rotate" not in hooks or all(m.cls.isotropic for m, _ in config.blocks))
         if not ((change.offset and relative) or (change.shuffle is not None and blind)):
             return 0

@@ -190,7 +190,7 @@ def _notes(subject: Subject, resized: bool) -> list[str]:
     if not isinstance(subject, OwnSubject):
         return []
     notes = []
-    if subject.config.pool == "class":
+    if subject.config.pool == "class" and not subject.config.unconstrainable:
         notes.append(
             "The class token is exempt from limits on attention: it reads every token and every token reads it, so "
             "information still crosses the input. The last layer's attention distance is its own, from the centroid."

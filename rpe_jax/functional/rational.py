@@ -25,6 +25,8 @@ def rational(
 ) -> Float[Array, "*batch channels"]:
     """P(x) / Q(x) by Horner's rule, in float32 or wider. The result has the dtype of `x`.
 
+    Its gradient is written by hand, so `jax.grad` applies to any order, but `jax.jvp` does not.
+
     Args:
         x: its channels form groups of neighbours, one for each row of the coefficients.
         numerator: a_0 to a_m of P = a_0 + a_1 x + ... + a_m x^m. A single row serves all groups.
@@ -59,11 +61,12 @@ def require_order(order: tuple[int, int]) -> None:
         raise UsageError(f"Both degrees of a rational function's order must be at least 1, got {order}. Try (5, 4).")
 
 
-def require_groups(channels: int, groups: int) -> None:
+def require_groups(channels: int, groups: int, width: str = "width") -> None:
     if groups < 1 or channels % groups:
-        fitting = [str(n) for n in range(1, min(channels, 32) + 1) if channels % n == 0]
+        fitting = [str(n) for n in range(1, min(channels, 16) + 1) if channels % n == 0]
         raise UsageError(
-            f"groups={groups} must divide the width {channels}. Change the width, or choose from: {', '.join(fitting)}."
+            f"groups={groups} must divide the {width} {channels}. Change that, or choose from: {', '.join(fitting)}. "
+            f"In a model, name the channel mixer 'gr-kan(groups={fitting[-1]})'."
         )
 
 
@@ -96,6 +99,16 @@ def _rational(x: Array, a: Array, b: Array, form: Form) -> Array:
     return (_horner(wide, list(a)) / (1 + jnp.abs(base * _horner(base, list(b))))).astype(x.dtype)
 
 
+@jax.custom_jvp
+def _joint_sums(terms: list[Array]) -> list[Array]:
+    """Each array's sum over its first axis, in one pass."""
+    zeros = [np.zeros((), each.dtype) for each in terms]
+    return jax.lax.reduce(terms, zeros, lambda first, second: list(map(jnp.add, first, second)), (0,))
+
+
+_joint_sums.defjvp(lambda primals, tangents: (_joint_sums(*primals), [each.sum(axis=0) for each in tangents[0]]))
+
+
 def _backward(form: Form, saved: tuple[Array, Array, Array], dy: Array) -> tuple[Array, Array, Array]:
     """Keeps only the input, where automatic differentiation would keep an array for each step of Horner's rule."""
     x, a, b = at_least_float32(saved[0]), list(saved[1]), list(saved[2])
@@ -108,9 +121,7 @@ def _backward(form: Form, saved: tuple[Array, Array, Array], dy: Array) -> tuple
     slices = max(n for n in range(1, 13) if len(x) % n == 0) if jax.default_backend() == "cpu" else 1
     x, base, to_p, to_inner = (each.reshape(slices, each.size // slices) for each in (x, base, to_p, to_inner))
     terms = [to_p * x**power for power in range(len(a))] + [to_inner * base**power for power in range(1, len(b) + 1)]
-    if slices > 1:
-        zeros = [np.zeros((), to_p.dtype)] * len(terms)
-        terms = jax.lax.reduce(terms, zeros, lambda first, second: list(map(jnp.add, first, second)), (0,))
+    terms = _joint_sums(terms) if slices > 1 else terms
     sums = jnp.stack([term.reshape(-1, dy.shape[1]).sum(axis=0) for term in terms])
     return dx.astype(dy.dtype), sums[: len(a)], sums[len(a) :]
 

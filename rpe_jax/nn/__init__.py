@@ -9,7 +9,7 @@ from rpe_jax.nn.architectures import (
 from rpe_jax.nn.attention_fn import PositionalAttention, call_with_positions
 from rpe_jax.nn.block import FNetBlock, TransformerEncoderBlock
 from rpe_jax.nn.config import ModelConfig
-from rpe_jax.nn.conversion import convert_to_kat
+from rpe_jax.nn.conversion import add_depth, add_encoding, convert_to_kat
 from rpe_jax.nn.convolution import ConvStem
 from rpe_jax.nn.kan import KANLinear, SineKAN
 from rpe_jax.nn.model import VisionTransformer
@@ -62,6 +62,8 @@ __all__ = [
     "TransformerEncoderBlock",
     "VisionMambaBackbone",
     "VisionTransformer",
+    "add_depth",
+    "add_encoding",
     "call_with_positions",
     "convert_to_kat",
     "create_experimental_vit",

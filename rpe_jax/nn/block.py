@@ -1,5 +1,6 @@
 """The pre-norm transformer block, with one slot for a token mixer and one for a channel mixer."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -24,6 +25,7 @@ class TransformerEncoderBlock(nnx.Module):
         positional: this layer's encoding.
         dropout: the rate on each mixer's output and on the hidden channels.
         stochastic_depth: the rate at which an example skips a mixer.
+        layer_scale: the start of a learned factor for each channel of each mixer's output. By default there is none.
         norm: "layer" or "rms".
         depth: the model's blocks, for a mixer whose starting weights depend on that.
         norm_epsilon: added to the variance in each norm.
@@ -41,6 +43,7 @@ class TransformerEncoderBlock(nnx.Module):
         positional: PositionalModule | None = None,
         dropout: float = 0.0,
         stochastic_depth: float = 0.0,
+        layer_scale: float | None = None,
         norm: str = "layer",
         depth: int = 1,
         norm_epsilon: float = 1e-6,
@@ -55,6 +58,10 @@ class TransformerEncoderBlock(nnx.Module):
         self.token_mixer = first.build(num_heads=num_heads, positional=positional, depth=depth, **shared)
         self.channel_norm = None if empty else NORMS[norm](embed_dim, epsilon=norm_epsilon)
         self.channel_mixer = None if empty else second.build(hidden_dim=hidden, dropout=dropout, **shared)
+        self.token_scale, self.channel_scale = (
+            None if layer_scale is None or absent else nnx.Param(jnp.full(embed_dim, layer_scale, jnp.float32))
+            for absent in (False, empty)
+        )
         self.dropout, self.stochastic_depth = dropout, stochastic_depth
         self.deterministic = False
         require_rates(dropout=dropout, stochastic_depth=stochastic_depth)
@@ -78,15 +85,19 @@ class TransformerEncoderBlock(nnx.Module):
         """The outputs of the first `keep` tokens, without the work that only the others need."""
         needed = keep if self.channel_mixer is None or self.channel_mixer.tokenwise else x.shape[1]
         change = self.token_mixer.mix(self.token_norm(x), context.branch(0), needed)
-        x = x[:, :needed] + self._dropped(change, context.branch(1))
+        x = x[:, :needed] + self._dropped(_scaled(change, self.token_scale), context.branch(1))
         if self.channel_mixer is None or self.channel_norm is None:
             return x
         change = self.channel_mixer.mix(self.channel_norm(x), context.branch(2))
-        return (x + self._dropped(change, context.branch(3)))[:, :keep]
+        return (x + self._dropped(_scaled(change, self.channel_scale), context.branch(3)))[:, :keep]
 
     def _dropped(self, change: Array, context: Context) -> Array:
         change = context.branch(0).dropout(change, self.dropout)
         return context.branch(1).dropout(change, self.stochastic_depth, whole_examples=True)
+
+
+def _scaled(change: Array, scale: nnx.Param | None) -> Array:
+    return change if scale is None else (change.reshape(-1, change.shape[-1]) * scale[...][None]).reshape(change.shape)
 
 
 class FNetBlock(TransformerEncoderBlock):

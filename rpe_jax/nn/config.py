@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, require_at_least
 from rpe_jax._fields import normalise_fields, require_positive
 from rpe_jax._sizes import small_patch_size
 from rpe_jax.encodings import Dims, Encoding, encoding
@@ -27,8 +27,8 @@ class ModelConfig:
     Attributes:
         img_size: the side, or (height, width), of the training images. Other sizes work at call time.
         in_channels: channels in a pixel, or features in a token.
-        num_classes: logits.
-        stem: "patch" or "conv" for images, or "tokens" for the caller's own tokens and positions.
+        num_classes: logits. With 0 there is no head, and the model returns the pooled features.
+        stem: "patch", "conv" or "residual" for images, or "tokens" for the caller's own tokens and positions.
         patch_size: the side of a patch. By default 16 or, for images under 96 pixels, a size that suits them.
         coords: coordinates in a position, for the "tokens" stem.
         grid: for the "tokens" stem, the shape of the grid that whole-number positions index. Tables need it.
@@ -40,14 +40,20 @@ class ModelConfig:
         channel_mixer: likewise for the channel mixers.
         pool: read the result from a "class" token, or from the "mean" of the tokens. By default a class token,
             unless attention is constrained.
+        mean_beside_class: whether the head also reads the mean of the other tokens, as DINOv2's classifiers do.
         attention_radius: a token reads only those within this Euclidean distance. Between patches, distance is
             measured on the image's grid, whatever positions the encoding is given.
         attention_neighbours: a token reads only this many nearest, itself included, and any that tie with the last.
         encoding: a spec or an `Encoding`.
         share_encoding: whether all layers use one set of the encoding's parameters.
+        gated: whether each layer's rotation and bias have a learned gate that starts at 0, where they do nothing.
+        fades_table: whether the input encoding is multiplied by the model's `table_weight`, which starts at 1.
+        depth_channel: whether the last of `in_channels` is depth. Its mean over a patch, times a learned factor, is
+            then the patch's third coordinate in attention, and the stem does not see it.
         positions: "grid" gives a patch (x, y); "raster" gives it one index, row by row.
         dropout: the rate on the embedded tokens, each mixer's output and the hidden channels.
         stochastic_depth: the rate at which an example skips a mixer of the last block. It rises evenly with depth.
+        layer_scale: the start of a learned factor for each channel of each mixer's output. By default there is none.
         norm: "layer" or "rms".
         norm_epsilon: added to the variance in each norm.
         dtype: of the matrix products. Parameters, norms, angles and P stay in float32.
@@ -56,7 +62,7 @@ class ModelConfig:
     img_size: int | tuple[int, int] = 224
     in_channels: int = 3
     num_classes: int = 1000
-    stem: Literal["patch", "conv", "tokens"] = "patch"
+    stem: Literal["patch", "conv", "residual", "tokens"] = "patch"
     patch_size: int = None  # pyright: ignore[reportAssignmentType] - chosen from img_size
     coords: int | None = None
     grid: tuple[int, ...] | None = None
@@ -67,13 +73,18 @@ class ModelConfig:
     token_mixer: str | tuple[str, ...] = "softmax"
     channel_mixer: str | tuple[str, ...] = "mlp"
     pool: Literal["class", "mean"] | None = None
+    mean_beside_class: bool = False
     attention_radius: float | None = None
     attention_neighbours: int | None = None
     encoding: str | Encoding = "cayley"
     share_encoding: bool = False
+    gated: bool = False
+    fades_table: bool = False
+    depth_channel: bool = False
     positions: Literal["grid", "raster"] = "grid"
     dropout: float = 0.0
     stochastic_depth: float = 0.0
+    layer_scale: float | None = None
     norm: Literal["layer", "rms"] = "layer"
     norm_epsilon: float = 1e-6
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -86,8 +97,9 @@ class ModelConfig:
         normalise_fields(self)
         if choose_patch and 0 < min(self.image_shape) < 96:
             object.__setattr__(self, "patch_size", small_patch_size(*self.image_shape))
-        require_positive(self, "in_channels", "num_classes", "patch_size", "coords", "embed_dim", "depth")
+        require_positive(self, "in_channels", "patch_size", "coords", "embed_dim", "depth")
         require_positive(self, "num_heads", "mlp_ratio", "norm_epsilon")
+        require_at_least(0, num_classes=self.num_classes)
         require_rates(dropout=self.dropout, stochastic_depth=self.stochastic_depth)
         object.__setattr__(self, "encoding", encoding(self.encoding))
         if (self.stem == "tokens") != (self.coords is not None):
@@ -100,6 +112,7 @@ class ModelConfig:
         self._settle_pooling()
         self.dims  # noqa: B018 - checks the heads and the patch size
         self._check_encoding()
+        self._check_additions()
 
     def _check_encoding(self) -> None:
         mixers = [mixer for mixer, _ in self.blocks]
@@ -114,10 +127,31 @@ class ModelConfig:
         if self.share_encoding and len({each[1] for each in map(self.encoding_in, mixers) if each}) > 1:
             raise UsageError("These token mixers have heads of different widths, so they cannot share an encoding.")
 
+    def _check_additions(self) -> None:
+        used = encoding(self.encoding)
+        inside = [part for part in parts_of(used) if part.hooks - {"embed"}]
+        if self.mean_beside_class and self.pool != "class":
+            raise UsageError("mean_beside_class needs pool='class'.")
+        if self.gated and not inside:
+            raise UsageError(f"gated applies to a rotation or a bias, and {used} has neither.")
+        if self.gated and (
+            used.rotation_gain != 1 or ("rotate" in used.hooks and any(p._reads_queries for p in inside))
+        ):
+            raise UsageError(f"A gate cannot switch {used} off and keep it relative. Leave out YaRN scaling, and shaw.")
+        if self.fades_table and not ("embed" in used.hooks and inside):
+            raise UsageError("Fading the table out needs an encoding that takes its place. Add one, such as cayley.")
+        if not self.depth_channel:
+            return
+        if self.stem == "tokens" or self.positions == "raster" or self.in_channels < 2:
+            raise UsageError("depth_channel needs images with a channel of depth after the others, and grid positions.")
+        if not inside or any(part.integer_positions for part in inside):
+            raise UsageError(f"depth_channel needs a rotation or a bias of real positions, such as cayley; got {used}.")
+
     def encoding_in(self, mixer: Slot[TokenMixer]) -> tuple[Encoding, Dims] | None:
         """What takes effect of the encoding in this mixer, with the sizes of its heads. None if nothing does."""
         own = join([part for part in parts_of(encoding(self.encoding)) if _acts_in(part, mixer)])
-        return (own, mixer.cls.encoding_dims(self.dims)) if own.hooks - {"embed"} else None
+        dims = Dims(self.dims.num_heads, self.dims.head_dim, 3) if self.depth_channel else self.dims
+        return (own, mixer.cls.encoding_dims(dims)) if own.hooks - {"embed"} else None
 
     def _settle_pooling(self) -> None:
         require_constraint(self.attention_radius, self.attention_neighbours)
@@ -134,6 +168,11 @@ class ModelConfig:
     def constrained(self) -> bool:
         """Whether attention is limited to a radius or to the nearest tokens."""
         return self.attention_radius is not None or self.attention_neighbours is not None
+
+    @property
+    def takes_padding(self) -> bool:
+        """Whether every mixer can ignore masked tokens."""
+        return all(mixer.name != "fnet" for mixer, _ in self.blocks)
 
     @property
     def unconstrainable(self) -> list[str]:

@@ -19,7 +19,7 @@ from rpe_jax.nn.layers import Dense, LayerNorm, uniform
 from rpe_jax.nn.stems import ImageStem
 
 
-def _taps(images: Array, size: int, padding: int, stride: int = 1) -> list[Array]:
+def taps_of(images: Array, size: int, padding: int, stride: int = 1) -> list[Array]:
     """What each place of a square kernel sees, row by row. The last three axes are height, width and channels."""
     padded = jnp.pad(images, [(0, 0)] * (images.ndim - 3) + [(padding, padding)] * 2 + [(0, 0)])
     rows, columns = (side - size + 1 for side in padded.shape[-3:-1])
@@ -32,13 +32,13 @@ def _taps(images: Array, size: int, padding: int, stride: int = 1) -> list[Array
 @jax.custom_vjp
 def _depthwise(x: Array, kernel: Array) -> Array:
     weights = kernel.reshape(-1, *[1] * (x.ndim - 1), x.shape[-1])
-    return functools.reduce(jnp.add, map(jnp.multiply, _taps(x, len(kernel), len(kernel) // 2), weights))
+    return functools.reduce(jnp.add, map(jnp.multiply, taps_of(x, len(kernel), len(kernel) // 2), weights))
 
 
 def _depthwise_backward(saved: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     """One more convolution, where automatic differentiation would pad an array for each tap."""
     (x, kernel), channels = saved, dy.shape[-1]
-    taps = _taps(x, len(kernel), len(kernel) // 2)
+    taps = taps_of(x, len(kernel), len(kernel) // 2)
     sums = [(tap.reshape(-1, channels) * dy.reshape(-1, channels)).sum(axis=0) for tap in taps]
     return _depthwise(dy, kernel[::-1, ::-1]), jnp.stack(sums).reshape(kernel.shape)
 
@@ -104,7 +104,7 @@ class ConvStem(ImageStem):
         require_at_least(1, patch_size=patch_size, in_channels=in_channels, embed_dim=embed_dim)
         require_choice("norm", norm, ("layer", "group", "batch"))
         self.patch_size, self.in_channels = patch_size, in_channels
-        self.strides = tuple(strides or _prime_factors(patch_size) or [1])
+        self.strides = tuple(strides or prime_factors(patch_size) or [1])
         widths = tuple(widths or [max(embed_dim >> n, min(embed_dim, 8)) for n in range(len(self.strides))][::-1])
         if math.prod(self.strides) != patch_size or len(widths) != len(self.strides) or min(*widths, *self.strides) < 1:
             raise UsageError(
@@ -122,7 +122,7 @@ class ConvStem(ImageStem):
         x = jnp.asarray(images)
         rows, columns = self.grid(x.shape)
         for stride, stage, norm in zip(self.strides, self.stages, self.norms, strict=True):
-            seen = jnp.concatenate(_taps(x, _kernel_size(stride), 1, stride), axis=-1)
+            seen = jnp.concatenate(taps_of(x, _kernel_size(stride), 1, stride), axis=-1)
             x = jax.nn.relu(norm(at_least_float32(stage(seen))))
         return self.projection(x.reshape(len(x), rows * columns, x.shape[-1]))
 
@@ -139,6 +139,6 @@ def _kernel_size(stride: int) -> int:
     return 3 if stride <= 2 else stride + 2
 
 
-def _prime_factors(number: int) -> list[int]:
+def prime_factors(number: int) -> list[int]:
     least = next((n for n in range(2, number + 1) if number % n == 0), None)
-    return [] if least is None else [least, *_prime_factors(number // least)]
+    return [] if least is None else [least, *prime_factors(number // least)]

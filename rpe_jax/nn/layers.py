@@ -72,13 +72,13 @@ def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) ->
     # The kernel's gradient sums over rows. The CPU's fast matrix product needs one operand with the rows on its
     # last axis, so transpose the narrower of the input and the output's gradient.
     if kernel.shape[0] <= kernel.shape[1]:
-        change = jnp.einsum("ir,io->ro", _laid_out(x.T), dkernel)
+        change = jnp.einsum("ir,io->ro", laid_out(x.T), dkernel)
     else:
-        change = _laid_out(jnp.einsum("oi,ri->or", _laid_out(dkernel.T), x)).T
+        change = laid_out(jnp.einsum("oi,ri->or", laid_out(dkernel.T), x)).T
     return x @ kernel, dx @ kernel + change
 
 
-def _laid_out(x: Array) -> Array:
+def laid_out(x: Array) -> Array:
     """The same array, stored row by row: the compiler may not merge its transposition into a product."""
     return jax.lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
 

@@ -1,6 +1,7 @@
 """The one transformer: stem, blocks, pooling, head."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, Self
 
@@ -20,12 +21,13 @@ from rpe_jax.nn.context import Context
 from rpe_jax.nn.convolution import ConvStem
 from rpe_jax.nn.layers import NORMS, Dense
 from rpe_jax.nn.neighbourhood import Neighbourhood
-from rpe_jax.nn.placement import Placement, rescaled_grid, rescaled_positions
-from rpe_jax.nn.positional import EncodingParams, PositionalModule
+from rpe_jax.nn.placement import Placement, rescaled_grid, rescaled_positions, with_depth
+from rpe_jax.nn.positional import EncodingParam, EncodingParams, PositionalModule
+from rpe_jax.nn.residual_stem import ResidualStem
 from rpe_jax.nn.stems import PatchEmbedding, TokenEmbedding, patch_grid
 from rpe_jax.nn.views import replaced
 
-_IMAGE_STEMS = {"patch": PatchEmbedding, "conv": ConvStem}
+_IMAGE_STEMS = {"patch": PatchEmbedding, "conv": ConvStem, "residual": ResidualStem}
 
 
 class VisionTransformer(nnx.Module):
@@ -53,17 +55,21 @@ class VisionTransformer(nnx.Module):
         backbone_key, embedding_key, attention_key, dropout_key = jax.random.split(rngs.params(), 4)
         backbone, attention = nnx.Rngs(backbone_key), nnx.Rngs(attention_key)
 
+        channels, module = (
+            config.in_channels - config.depth_channel,
+            functools.partial(PositionalModule, gated=config.gated, rngs=attention),
+        )
         self.stem = (
-            TokenEmbedding(config.in_channels, width, dtype=dtype, rngs=backbone)
+            TokenEmbedding(channels, width, dtype=dtype, rngs=backbone)
             if config.stem == "tokens"
-            else _IMAGE_STEMS[config.stem](config.patch_size, config.in_channels, width, dtype=dtype, rngs=backbone)
+            else _IMAGE_STEMS[config.stem](config.patch_size, channels, width, dtype=dtype, rngs=backbone)
         )
         class_token = 0.02 * jax.random.normal(backbone.params(), (1, width), jnp.float32)
         self.class_token = nnx.Param(class_token) if config.pool == "class" else None
         self.embedding = EncodingParams(self.encoding.init_embedding(embedding_key, dims))
         encoded = [config.encoding_in(mixer) for mixer, _ in config.blocks]
         shared = next(filter(None, encoded), None) if config.share_encoding else None
-        self.positional = nnx.data(shared and PositionalModule(self.encoding, shared[1], rngs=attention))
+        self.positional = nnx.data(shared and module(self.encoding, shared[1]))
         self.blocks = nnx.List(
             TransformerEncoderBlock(
                 width,
@@ -71,9 +77,10 @@ class VisionTransformer(nnx.Module):
                 mlp_ratio=config.mlp_ratio,
                 token_mixer=str(token_mixer),
                 channel_mixer=str(channel_mixer),
-                positional=None if shared or own is None else PositionalModule(*own, rngs=attention),
+                positional=None if shared or own is None else module(*own),
                 dropout=config.dropout,
                 stochastic_depth=config.stochastic_depth * (index + 1) / config.depth,
+                layer_scale=config.layer_scale,
                 norm=config.norm,
                 depth=config.depth,
                 norm_epsilon=config.norm_epsilon,
@@ -86,7 +93,10 @@ class VisionTransformer(nnx.Module):
             if used and self.positional is not None:
                 block.token_mixer.accept(self.positional)
         self.norm = NORMS[config.norm](width, epsilon=config.norm_epsilon)
-        self.head = Dense(width, config.num_classes, rngs=backbone)
+        pooled = width * (1 + config.mean_beside_class)
+        self.head = Dense(pooled, config.num_classes, rngs=backbone) if config.num_classes else None
+        self.depth_scale = EncodingParam(jnp.ones((), jnp.float32)) if config.depth_channel else None
+        self.table_weight = nnx.Variable(jnp.ones((), jnp.float32)) if config.fades_table else None
         self.dropout_keys = (
             nnx.RngStream(dropout_key, tag="dropout") if config.dropout or config.stochastic_depth else None
         )
@@ -116,17 +126,28 @@ class VisionTransformer(nnx.Module):
             key = self.dropout_keys()
         return self._classify(*self._embed(inputs, positions, mask, key))
 
+    def features(
+        self, inputs: ArrayLike, positions: PositionsLike | None = None, *, mask: ArrayLike | None = None
+    ) -> Float[Array, "batch tokens width"]:
+        """Every token after the last norm, any class token first, without dropout. Arguments are as for a call."""
+        x, context = self._embed(inputs, positions, mask, None)
+        return self.norm(self._through_blocks(x, context, x.shape[1]))
+
+    def _through_blocks(self, x: Array, context: Context, keep: int) -> Array:
+        """The last block computes only the first `keep` tokens."""
+        for index, block in enumerate(self.blocks, 1):
+            x = block.apply(x, context.branch(index), keep if index == len(self.blocks) else x.shape[1])
+        return x
+
     def _classify(self, x: Array, context: Context) -> Array:
-        for index, block in enumerate(self.blocks):
-            # Only the class token's output is read from the last block.
-            alone = self.class_token is not None and index == len(self.blocks) - 1
-            x = block.apply(x, context.branch(index + 1), 1 if alone else x.shape[1])
-        if self.class_token is not None or context.mask is None:
-            pooled = x.mean(axis=1)
+        mask, alone = context.mask, self.class_token is not None and not self.config.mean_beside_class
+        x = self._through_blocks(x, context, 1 if alone else x.shape[1])
+        if self.config.mean_beside_class:
+            x = self.norm(x)
+            pooled = jnp.concatenate([x[:, 0], _mean(x[:, 1:], None if mask is None else mask[:, 1:])], axis=-1)
         else:
-            real = context.mask[..., None]
-            pooled = jnp.where(real, x, 0).sum(axis=1) / jnp.maximum(real.sum(axis=1), 1)
-        return self.head(self.norm(pooled))
+            pooled = self.norm(_mean(x, None if alone else mask))
+        return pooled if self.head is None else self.head(pooled)
 
     def _embed(
         self,
@@ -138,28 +159,42 @@ class VisionTransformer(nnx.Module):
         inputs = jnp.asarray(inputs)
         if not jnp.issubdtype(inputs.dtype, jnp.floating):
             raise UsageError(f"The model takes normalised floats, got {inputs.dtype}. Pass (inputs - mean) / std.")
-        x = at_least_float32(self.stem(inputs if mask is None else self._blanked(inputs, jnp.asarray(mask, bool))))
+        inputs = inputs if mask is None else self._blanked(inputs, jnp.asarray(mask, bool))
+        grid = self._grid(inputs.shape)
+        x = at_least_float32(self.stem(inputs[..., :-1] if self.config.depth_channel else inputs))
         context = Context.of(x, None, mask, key)
         real = context.mask
         placement = positions if isinstance(positions, Placement) else self._place(inputs.shape, positions, real)
         first, later, near = placement
+        if self.depth_scale is not None:
+            later = with_depth(later, self.depth_scale[...] * inputs[..., -1], self.config.patch_size)
         if self.class_token is not None:
             x = jnp.concatenate([jnp.broadcast_to(self.class_token[...], (len(x), 1, x.shape[2])), x], axis=1)
             first, later, near = first.with_prefix(1, real), later.with_prefix(1, real), near and near.with_prefix(1)
             real = None if real is None else jnp.pad(real, ((0, 0), (1, 0)), constant_values=True)
-        x = context.branch(0).dropout(self.encoding.embed(self.embedding.tree(), x, first), self.config.dropout)
-        return x, dataclasses.replace(
+        placed = self.encoding.embed(self.embedding.tree(), x, first)
+        x = placed if self.table_weight is None else x + self.table_weight[...] * (placed - x)
+        return context.branch(0).dropout(x, self.config.dropout), dataclasses.replace(
             context,
             positions=later,
             mask=real,
             positional=self.positional,
             neighbourhood=near,
-            grid=self.stem.grid(inputs.shape),
+            grid=grid,
         )
+
+    def _grid(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """The rows and columns of patches in a batch of this shape, or None for tokens."""
+        if self.config.depth_channel and (len(shape) != 4 or shape[-1] != self.config.in_channels):
+            raise UsageError(
+                f"Images must have shape [batch, height, width, {self.config.in_channels}], with depth as the last "
+                f"channel, got {list(shape)}."
+            )
+        return self.stem.grid((*shape[:-1], shape[-1] - 1) if self.config.depth_channel else shape)
 
     def _blanked(self, inputs: Array, mask: Array) -> Array:
         """Zeros in place of masked tokens or patches, which may hold anything. `Context.of` refuses a wrong shape."""
-        patches, size = self.stem.grid(inputs.shape), self.config.patch_size
+        patches, size = self._grid(inputs.shape), self.config.patch_size
         if patches is not None and mask.shape == (len(inputs), math.prod(patches)):
             mask = mask.reshape(len(inputs), *patches).repeat(size, axis=1).repeat(size, axis=2)
         return jnp.where(mask[..., None], inputs, 0) if mask.shape == inputs.shape[:-1] else inputs
@@ -168,7 +203,7 @@ class VisionTransformer(nnx.Module):
         self, shape: tuple[int, ...], positions: PositionsLike | None, mask: Array | None, *, measure: bool = False
     ) -> Placement:
         """Where the tokens of a batch of this shape are. With `measure`, there is always a neighbourhood."""
-        config, patches = self.config, self.stem.grid(shape)
+        config, patches = self.config, self._grid(shape)
         if positions is not None:
             as_positions(positions, (shape[0], shape[1] if patches is None else math.prod(patches)))
             first = later = as_positions(positions)
@@ -199,7 +234,7 @@ class VisionTransformer(nnx.Module):
 
     def grid_positions(self, shape: tuple[int, ...]) -> Positions | None:
         """The positions of the patches of a batch of images of this shape. None if the model takes tokens."""
-        patches = self.stem.grid(shape)
+        patches = self._grid(shape)
         return None if patches is None else Positions.for_grid(*self.config.position_grid(patches))
 
     def folded(self) -> Self:
@@ -223,3 +258,10 @@ class VisionTransformer(nnx.Module):
                 mixer = replaced(based, positional=own[1])
             blocks.append(replaced(block, token_mixer=mixer))
         return replaced(self, positional=positional, blocks=nnx.List(blocks))
+
+
+def _mean(x: Array, mask: Array | None) -> Array:
+    """Over the real tokens."""
+    if mask is None:
+        return x.mean(axis=1)
+    return jnp.where(mask[..., None], x, 0).sum(axis=1) / jnp.maximum(mask.sum(axis=1, keepdims=True), 1)

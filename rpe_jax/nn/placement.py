@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from rpe_jax._errors import UsageError
 from rpe_jax.encodings import Encoding
@@ -11,6 +12,7 @@ from rpe_jax.encodings.composition import parts_of
 from rpe_jax.encodings.learned import Learned
 from rpe_jax.encodings.offset_tables import RelativeBias
 from rpe_jax.functional.positions import Positions
+from rpe_jax.functional.precision import at_least_float32
 from rpe_jax.nn.neighbourhood import Neighbourhood
 
 
@@ -31,6 +33,14 @@ def rescaled_grid(grid: tuple[int, ...], trained: tuple[int, ...]) -> Positions:
     """
     cells = np.indices(grid).reshape(len(grid), -1).T
     return Positions(jnp.asarray(((cells + 0.5) * trained / grid - 0.5)[:, ::-1], jnp.float32), grid=grid)
+
+
+def with_depth(positions: Positions, depth: Float[Array, "batch height width"], patch_size: int) -> Positions:
+    """The patches' positions, with their mean depth as a third coordinate."""
+    batch, height, width = depth.shape
+    patches = depth.reshape(batch, height // patch_size, patch_size, width // patch_size, patch_size)
+    z = at_least_float32(patches).mean(axis=(2, 4)).reshape(batch, -1, 1)
+    return Positions(jnp.concatenate([jnp.broadcast_to(positions.values, (*z.shape[:2], 2)), z], axis=-1))
 
 
 def rescaled_positions(

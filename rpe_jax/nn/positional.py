@@ -1,8 +1,10 @@
 """Encodings as Flax modules, which hold their parameters where NNX can train and save them."""
 
+import dataclasses
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -10,7 +12,7 @@ from rpe_jax._errors import UsageError
 from rpe_jax.encodings import Dims, Encoding, encoding
 from rpe_jax.encodings.interface import Params
 from rpe_jax.encodings.names import build_named
-from rpe_jax.functional.positions import PositionsLike
+from rpe_jax.functional.positions import PositionsLike, as_positions
 
 
 class EncodingParam(nnx.Param):
@@ -35,6 +37,9 @@ class EncodingParams(nnx.Module):
 class PositionalModule(nnx.Module):
     """One attention layer's part of any encoding. It maps `(q, k, positions)` to `(q, k)`.
 
+    With `gated`, a learned `gate` multiplies the rotation's angles and the bias. It starts at 0, so the module can be
+    added to a trained layer without changing its logits.
+
     Example:
         >>> import jax.numpy as jnp
         >>> module = PositionalModule("cayley", Dims(2, 8, coords=1), rngs=nnx.Rngs(0))
@@ -43,7 +48,7 @@ class PositionalModule(nnx.Module):
         (5, 2, 8)
     """
 
-    def __init__(self, spec: str | Encoding, dims: Dims, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, spec: str | Encoding, dims: Dims, *, gated: bool = False, rngs: nnx.Rngs) -> None:
         self.encoding = encoding(spec)
         if not isinstance(dims, Dims):
             raise UsageError(f"dims must be a Dims, such as rpe_jax.Dims(num_heads=4, head_dim=16), got {dims!r}.")
@@ -54,6 +59,7 @@ class PositionalModule(nnx.Module):
             )
         self.dims = dims
         self.stored = EncodingParams(self.encoding.init_attention(rngs.params(), dims))
+        self.gate = EncodingParam(jnp.zeros((), jnp.float32)) if gated else None
 
     @property
     def params(self) -> Params:
@@ -70,7 +76,15 @@ class PositionalModule(nnx.Module):
         """Rotate queries and keys. The keys are at `positions` too, unless `key_positions` is given."""
         params = self.params
         key_positions = positions if key_positions is None else key_positions
+        positions, key_positions = self._gated(positions), self._gated(key_positions)
         return self.encoding.rotate(params, q, positions), self.encoding.rotate(params, k, key_positions)
+
+    def _gated(self, positions: PositionsLike) -> PositionsLike:
+        """Angles are linear in the positions."""
+        if self.gate is None:
+            return positions
+        placed = as_positions(positions)
+        return dataclasses.replace(placed, values=placed.values * self.gate[...])
 
     def bias(
         self,
@@ -79,7 +93,8 @@ class PositionalModule(nnx.Module):
         key_positions: PositionsLike | None = None,
     ) -> Float[Array, "*#batch heads queries keys"] | None:
         """The encoding's term for the logits, given the rotated queries, or None if it has none."""
-        return self.encoding.bias(self.params, q, positions, positions if key_positions is None else key_positions)
+        term = self.encoding.bias(self.params, q, positions, positions if key_positions is None else key_positions)
+        return term if term is None or self.gate is None else term * self.gate[...]
 
     def fold(self) -> tuple[Array, Self] | None:
         """P, and a module that does the rest. None if there is no P to separate."""

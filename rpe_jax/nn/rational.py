@@ -105,7 +105,8 @@ class GRKAN(nnx.Module):
         dtype: DTypeLike | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        require_at_least(1, in_features=in_features, out_features=out_features)
+        sizes = {"in_features": in_features, "out_features": out_features}
+        require_at_least(1, **{name: checked_value(name, size, int) for name, size in sizes.items()})
         self.function = RationalFunction(groups, order, denominator=denominator, share=share, init=init, rngs=rngs)
         require_groups(in_features, groups)
         # One draw, as for an MLP's layer, so that a seed gives a KAT and a ViT the same other weights.

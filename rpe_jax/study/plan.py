@@ -19,7 +19,8 @@ from rpe_jax.study.identity import identity, settings_of
 from rpe_jax.study.jobs import Job
 from rpe_jax.training.config import PLACEMENT, ExperimentConfig
 from rpe_jax.training.monitor import require_tensorboard
-from rpe_jax.training.plan import check_names, differences, make_plan
+from rpe_jax.training.plan import differences
+from rpe_jax.training.planning import check_names, make_plan
 from rpe_jax.training.presets import PRESETS
 from rpe_jax.training.run_data import load_for, require_unread
 

@@ -8,6 +8,7 @@ from rpe_jax.training.epochs import eval_model, train_one_epoch
 from rpe_jax.training.evaluation import evaluate_run
 from rpe_jax.training.evaluator import Scores
 from rpe_jax.training.experiment import run_experiment
+from rpe_jax.training.export import export_run
 from rpe_jax.training.hosts import join_hosts
 from rpe_jax.training.prediction import predict
 from rpe_jax.training.probing import probe_run
@@ -20,6 +21,7 @@ __all__ = [
     "Scores",
     "eval_model",
     "evaluate_run",
+    "export_run",
     "join_hosts",
     "load_model",
     "measure_epoch_time",

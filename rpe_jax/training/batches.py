@@ -1,7 +1,7 @@
 """From a split's arrays to what the model sees: the order of examples, augmentation and normalisation."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import normalise_fields
+from rpe_jax._sizes import covering
 from rpe_jax.data import Dataset, Split, augment_images
 from rpe_jax.functional import Positions, augment_positions
 
@@ -35,11 +36,17 @@ class Examples(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preprocessing:
-    """How stored inputs become the model's: `(inputs - mean) / std` for each channel, after any resizing."""
+    """How stored inputs become the model's: `(inputs - mean) / std` for each channel, after any resizing.
+
+    With `crop`, images are scaled to cover resolution / crop, and their centre is kept. A grey image is repeated for
+    each of the means.
+    """
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
     resolution: tuple[int, int] | None = None
+    kernel: Literal["bilinear", "bicubic"] = "bilinear"
+    crop: float | None = None
 
     def __post_init__(self) -> None:
         normalise_fields(self)
@@ -50,7 +57,11 @@ class Preprocessing:
 
     def resized(self, inputs: Array | np.ndarray) -> Array:
         x = jnp.asarray(inputs, jnp.float32)
-        return x if self.resolution is None else jax.image.resize(x, (len(x), *self.resolution, x.shape[-1]), "linear")
+        if self.resolution is not None:
+            size, (top, left) = covering(x.shape[1:3], self.resolution, self.crop)
+            x = jax.image.resize(x, (len(x), *size, x.shape[-1]), self.kernel)
+            x = x[:, top : top + self.resolution[0], left : left + self.resolution[1]]
+        return x.repeat(len(self.mean), axis=-1) if x.ndim == 4 and x.shape[-1] == 1 < len(self.mean) else x
 
     def __call__(self, inputs: Array | np.ndarray) -> Array:
         x = self.resized(inputs)

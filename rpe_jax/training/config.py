@@ -23,6 +23,15 @@ class _Training:
     validation_fraction: float = 0.1
     """The share of the training examples that is held out for validation."""
 
+    pretrained: str | None = None
+    """Fine-tune this ViT or DINOv2 checkpoint: a name of the Hugging Face Hub, or a folder. Needs the hub extra."""
+    tune: Literal["all", "encoding", "head"] | None = None
+    """Train all of a pretrained model, its head and its encoding, or its head alone. Default: all."""
+    added_rate_factor: float | None = None
+    """A pretrained model's new head and encoding learn at this multiple of the learning rate."""
+    fade_table: float | None = None
+    """Fade a pretrained model's table of positions out over this first share of the steps, such as 0.5."""
+
     epochs: int | None = None
     """Passes over the training split."""
     max_steps: int | None = None
@@ -70,8 +79,8 @@ class _Training:
     """Replace the architecture's token mixer, as with 'gla(causal=true)'. Several give one to each block."""
     channel_mixer: tuple[str, ...] | None = None
     """Likewise for the channel mixer, such as mlp, swiglu or kan."""
-    stem: Literal["patch", "conv"] | None = None
-    """Make an image's tokens from its patches, or by convolutions."""
+    stem: Literal["patch", "conv", "residual"] | None = None
+    """Make an image's tokens from its patches, by strided convolutions, or by a small residual network."""
     pool: Literal["class", "mean"] | None = None
     """Classify from a class token, or from the mean of the tokens."""
     attention_radius: float | None = None
@@ -84,6 +93,8 @@ class _Training:
     """The rate at which an example skips a mixer of the last block; earlier blocks skip less."""
     positions: Literal["grid", "raster"] | None = None
     """Give a patch its (x, y), or one index, row by row."""
+    depth_channel: bool | None = None
+    """The images' last channel is depth, which becomes a third coordinate."""
     share_encoding: bool | None = None
     """Use one set of the encoding's parameters in all layers."""
     rotary_defaults: str | None = None

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from rpe_jax._errors import UsageError
 from rpe_jax.data import Split
+from rpe_jax.nn.stems import ImageStem, patch_grid
 from rpe_jax.training.batches import Examples, Preprocessing
 from rpe_jax.training.devices import argument, lay_out, place
 from rpe_jax.training.steps import EvalProgram, compile_step, folded
@@ -36,7 +37,7 @@ class Evaluator:
     ) -> None:
         model = nnx.clone(model)
         model.eval()
-        graphdef, weights = nnx.split(_fold(model))
+        graphdef, weights = nnx.split(folded_once(model))
         leaves, structure = jax.tree.flatten(nnx.as_pure(weights))
         self.weights, self.mesh, self.batch_size = place(leaves, mesh), mesh, batch_size
         self.program = EvalProgram(
@@ -97,7 +98,8 @@ def _fold_compiled(graphdef: nnx.GraphDef, state: nnx.State) -> tuple[nnx.GraphD
     return nnx.split(folded(nnx.merge(graphdef, state)))
 
 
-def _fold(model: nnx.Module) -> nnx.Module:
+def folded_once(model: nnx.Module) -> Any:
+    """`folded`, as one compiled program."""
     return nnx.merge(*_fold_compiled(*nnx.split(model)))
 
 
@@ -105,7 +107,7 @@ def count_tokens(model: Any, split: Split, preprocessing: Preprocessing) -> int:
     """The tokens in one example. A model that cannot say is taken to have 64."""
     if split.positions is not None:
         return split.inputs.shape[1]
-    if not hasattr(model, "stem"):
+    if not isinstance(getattr(model, "stem", None), ImageStem):
         return 64
-    _, height, width, channels = split.inputs.shape
-    return math.prod(model.stem.grid((1, *(preprocessing.resolution or (height, width)), channels)) or (64,))
+    height, width = preprocessing.resolution or split.inputs.shape[1:3]
+    return math.prod(patch_grid(height, width, model.stem.patch_size))

@@ -19,13 +19,15 @@ from rpe_jax._files import as_stored, write_atomically
 from rpe_jax.data import Dataset
 from rpe_jax.data.checks import require_learnable
 from rpe_jax.data.dataset import require_dataset
+from rpe_jax.nn.conversion import weights_of
 from rpe_jax.training.config import ExperimentConfig
 from rpe_jax.training.curves import draw_curves
 from rpe_jax.training.devices import describe_device, make_mesh
 from rpe_jax.training.hosts import from_leader, is_leader, together, watching_hosts
 from rpe_jax.training.loop import Loop
 from rpe_jax.training.monitor import Monitor, require_tensorboard
-from rpe_jax.training.plan import Plan, check_names, differences, make_plan, requested_options
+from rpe_jax.training.plan import Plan, differences
+from rpe_jax.training.planning import check_names, make_plan, requested_options
 from rpe_jax.training.run_data import load_for, reading_record, require_unread
 from rpe_jax.training.run_folder import FORMAT_VERSION, RunFolder
 from rpe_jax.training.signals import stop_requests
@@ -197,7 +199,7 @@ def _finish(loop: Loop) -> dict[str, Any]:
         "architecture": plan.architecture,
         "preset": plan.preset,
         "seed": plan.seed,
-        "parameters": sum(array.size for array in loop.trainer.state.params),
+        "parameters": sum(array.size for array in weights_of(loop.model).values()),
         "epochs": len(progress.epochs),
         "steps": progress.step,
         "batch_size": plan.batch_size,

@@ -7,7 +7,9 @@ import signal
 import time
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
 from rpe_jax._errors import UsageError
@@ -16,12 +18,13 @@ from rpe_jax.training.batches import epoch_rows
 from rpe_jax.training.checkpoints import Checkpoint, newest_intact, save_checkpoint
 from rpe_jax.training.devices import place
 from rpe_jax.training.evaluator import Evaluator
-from rpe_jax.training.hosts import from_leader, on_any_host
+from rpe_jax.training.fine_tuning import load_start
+from rpe_jax.training.hosts import from_leader, on_any_host, together
 from rpe_jax.training.monitor import Monitor
 from rpe_jax.training.plan import Plan
 from rpe_jax.training.run_folder import RunFolder
 from rpe_jax.training.signals import Interrupted, StopRequest
-from rpe_jax.training.trainer import diverged
+from rpe_jax.training.trainer import diverged, leaf_names
 
 SECONDS_BETWEEN_CHECKPOINTS = 600  # within a long epoch
 _POINTS_AN_EPOCH = 20
@@ -43,10 +46,16 @@ class Loop:
     def __init__(self, plan: Plan, dataset: Dataset, folder: RunFolder, mesh: Mesh) -> None:
         self.plan, self.dataset, self.folder, self.mesh = plan, dataset, folder, mesh
         self.model = plan.build_model()
-        self.trainer = plan.build_trainer(self.model, dataset.train, mesh)
-        self.progress = Progress()
         if checkpoint := from_leader(lambda: newest_intact(folder.checkpoints)):
-            self._restore(checkpoint)
+            restore_weights(self.model, checkpoint)
+        elif plan.pretrained is not None:
+            with together():
+                load_start(self.model, plan.pretrained)
+        self.trainer = trainer = plan.build_trainer(self.model, dataset.train, mesh)
+        self.progress = Progress(**checkpoint.progress) if checkpoint else Progress()
+        if checkpoint:
+            optimizer = matching(checkpoint.optimizer, trainer.names.optimizer, trainer.state.optimizer)
+            trainer.state = trainer.state._replace(optimizer=place(optimizer, mesh))
         self.resumed_from_step = self._saved_step = self.progress.step
         self._first_evaluator_seconds: float | None = None
 
@@ -58,6 +67,7 @@ class Loop:
     def evaluator(self) -> Evaluator:
         """An evaluator of the current weights."""
         self.trainer.update(self.model)
+        self.plan.fade(self.model, self.progress.step)
         start = time.perf_counter()
         evaluator = self.plan.build_evaluator(self.model, self.dataset.train, self.mesh)
         self._first_evaluator_seconds = self._first_evaluator_seconds or time.perf_counter() - start
@@ -125,6 +135,11 @@ class Loop:
         params, optimizer = (
             {str(name): np.array(array) for name, array in zip(names[i], state[i], strict=True)} for i in (0, 1)
         )
+        if self.plan.tune != "all":  # the untrained weights too, so that the folder needs no pretrained model
+            everything = nnx.as_pure(nnx.state(self.model, nnx.Param))
+            params = (
+                dict(zip(leaf_names(everything), map(np.asarray, jax.tree.leaves(everything)), strict=True)) | params
+            )
         if not all(np.isfinite(array).all() for array in (*params.values(), *optimizer.values())):
             raise diverged(f"The weights are not finite after step {self.progress.step}")
         checkpoint = Checkpoint(params, optimizer, dataclasses.asdict(self.progress))
@@ -132,12 +147,11 @@ class Loop:
         from_leader(lambda: self.folder.write_metrics(self.progress.epochs))
         self._saved_step = self.progress.step
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        names, state = self.trainer.names, self.trainer.state
-        params = matching(checkpoint.params, names.params, state.params)
-        optimizer = matching(checkpoint.optimizer, names.optimizer, state.optimizer)
-        self.trainer.state = state._replace(params=place(params, self.mesh), optimizer=place(optimizer, self.mesh))
-        self.progress = Progress(**checkpoint.progress)
+
+def restore_weights(model: nnx.Module, checkpoint: Checkpoint) -> None:
+    params = nnx.as_pure(nnx.state(model, nnx.Param))
+    leaves, structure = jax.tree.flatten(params)
+    nnx.update(model, structure.unflatten(jax.device_put(matching(checkpoint.params, leaf_names(params), leaves))))
 
 
 def matching(stored: dict[str, np.ndarray], names: list[Any], like: list[Any]) -> list[np.ndarray]:

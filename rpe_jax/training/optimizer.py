@@ -9,6 +9,7 @@ import optax
 
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import normalise_fields, require_positive
+from rpe_jax.training.fine_tuning import is_added
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,10 +22,11 @@ class OptimizerOptions:
     warmup: float = 0.0
     weight_decay: float = 0.0
     clip_norm: float = 0.0
+    added_rate_factor: float = 1.0
 
     def __post_init__(self) -> None:
         normalise_fields(self)
-        require_positive(self, "learning_rate")
+        require_positive(self, "learning_rate", "added_rate_factor")
         if not 0 <= self.warmup < 1:
             raise UsageError(f"warmup is a share of the steps, at least 0 and below 1, got {self.warmup}.")
         for name in ("weight_decay", "clip_norm"):
@@ -50,14 +52,25 @@ def make_optimizer(options: OptimizerOptions, total_steps: int) -> optax.Gradien
         # consistent_rms sizes Muon's updates like Adam's, so that one learning rate serves both.
         hidden = optax.contrib.muon(rate, weight_decay=decay, consistent_rms=0.2)
     clip = optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity()
-    return optax.chain(clip, optax.partition({"hidden": hidden, "outer": adamw, "other": optax.adam(rate)}, _groups))
+    steps = [clip, optax.partition({"hidden": hidden, "outer": adamw, "other": optax.adam(rate)}, _groups)]
+    if options.added_rate_factor != 1:
+        steps.append(optax.masked(optax.scale(options.added_rate_factor), _added))
+    return optax.chain(*steps)
+
+
+def _names(path: tuple[Any, ...]) -> list[str]:
+    return jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+
+
+def _added(params: Any) -> Any:
+    return jax.tree.map_with_path(lambda path, leaf: is_added(_names(path)), params)
 
 
 def _groups(params: Any) -> Any:
     def group(path: tuple[Any, ...], leaf: jax.Array) -> str:
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
+        names = _names(path)
         if "kernel" not in names or "positional" in names or names[0] == "embedding":
             return "other"
-        return "hidden" if names[0] == "blocks" and leaf.ndim == 2 else "outer"
+        return "hidden" if (names[0] == "blocks" or names[:2] == ["stem", "levels"]) and leaf.ndim == 2 else "outer"
 
     return jax.tree.map_with_path(group, params)

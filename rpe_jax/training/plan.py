@@ -1,27 +1,25 @@
 """A run with every option resolved: what `config.json` holds."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh
 
-from rpe_jax._errors import UsageError, require_choice
+from rpe_jax._errors import UsageError
 from rpe_jax._fields import normalise_fields
-from rpe_jax._sizes import parse_resolution
-from rpe_jax.data import Dataset, Split
+from rpe_jax.data import Split
 from rpe_jax.encodings import encoding
-from rpe_jax.encodings.names import named_modules, resolve_encoding
+from rpe_jax.encodings.names import named_modules
 from rpe_jax.nn import ModelConfig, VisionTransformer
-from rpe_jax.nn.architectures import ARCHITECTURES, architecture_options
-from rpe_jax.nn.config import with_listed_depth
 from rpe_jax.training.batches import Augmentation, Preprocessing, steps_per_epoch
-from rpe_jax.training.config import PLACEMENT, ExperimentConfig, TrainingFlags
 from rpe_jax.training.evaluator import Evaluator
+from rpe_jax.training.fine_tuning import trained_weights
 from rpe_jax.training.optimizer import OptimizerOptions, make_optimizer
-from rpe_jax.training.presets import PRESETS
+from rpe_jax.training.steps import table_weight
 from rpe_jax.training.trainer import Trainer
 
 
@@ -56,6 +54,9 @@ class Plan:
     batch_size: int
     label_smoothing: float = 0.0
     rational_l2: float = 0.0
+    pretrained: str | None = None
+    tune: Literal["all", "encoding", "head"] = "all"
+    fade_table: float = 0.0
     skip_test: bool = False
     optimization: OptimizerOptions
     augmentation: Augmentation
@@ -71,11 +72,13 @@ class Plan:
             raise UsageError("crop_padding and flip apply to images, but this data is tokens. Leave them out.")
         if self.augmentation.crop_padding >= (side := min(self.dataset.input_shape[:2])):
             raise UsageError(f"crop_padding must be less than the images' shorter side before any resizing, {side}.")
+        if not 0 <= self.fade_table <= 1:
+            raise UsageError(f"fade_table is a share of the steps, from 0 to 1, got {self.fade_table}.")
         if self.rational_l2 < 0:
             raise UsageError(f"rational_l2 must not be negative, got {self.rational_l2}.")
         if self.rational_l2 and not any(mixer.name == "gr-kan" for _, mixer in self.model.blocks):
             raise UsageError(
-                f"rational_l2 needs gr-kan layers, as in the kat architecture, and {self.architecture} has none. "
+                "rational_l2 needs gr-kan layers, as the kat architecture has by default, and this model has none. "
                 "Leave it out or, in a study's file, set it only for the variants that have them."
             )
         used = encoding(self.model.encoding)
@@ -99,11 +102,21 @@ class Plan:
         steps = self.epochs * self.steps_per_epoch
         return min(steps, self.max_steps or steps)
 
+    @property
+    def fade_steps(self) -> int:
+        return math.ceil(self.fade_table * self.total_steps)
+
+    def fade(self, model: VisionTransformer, step: int) -> None:
+        """Give the model's table the weight that it has after this many steps."""
+        if model.table_weight is not None:
+            model.table_weight[...] = table_weight(step, self.fade_steps)
+
     def build_model(self) -> VisionTransformer:
-        """The model at step 0."""
+        """The model at step 0, but for any pretrained weights."""
         return VisionTransformer(self.model, rngs=nnx.Rngs(jax.random.key(self.seed, impl="threefry2x32")))
 
     def build_trainer(self, model: VisionTransformer, split: Split, mesh: Mesh) -> Trainer:
+        trained, differentiated = trained_weights(self.tune)
         return Trainer(
             model,
             make_optimizer(self.optimization, self.total_steps),
@@ -113,6 +126,9 @@ class Plan:
             augmentation=self.augmentation,
             label_smoothing=self.label_smoothing,
             rational_l2=self.rational_l2,
+            fade_steps=self.fade_steps,
+            wrt=trained,
+            differentiated=differentiated,
             seed=self.seed,
             mesh=mesh,
         )
@@ -149,84 +165,6 @@ _PARTS: dict[str, Any] = {
     "model": ModelConfig,
     "dataset": DataRecord,
 }
-
-
-def requested_options(config: ExperimentConfig) -> dict[str, Any]:
-    """The options that the user set, and that bear on the result."""
-    values = dataclasses.asdict(config)
-    values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}  # as in JSON
-    return {name: value for name, value in values.items() if value is not None and name not in PLACEMENT}
-
-
-def check_names(config: ExperimentConfig) -> None:
-    """Refuse a misspelt name before any data is loaded."""
-    require_choice("preset", config.preset, PRESETS)
-    require_choice("architecture", config.architecture or "vit", ARCHITECTURES)
-    resolve_encoding("none" if config.encoding is None else config.encoding, config.rotary_defaults or "")
-
-
-def wanted_resolution(flags: TrainingFlags) -> tuple[int, int] | None:
-    """The size that the user or the preset asks images to have."""
-    size = flags.resolution or PRESETS[flags.preset].resolution
-    return None if size is None else parse_resolution(size)
-
-
-def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
-    """Resolve the options: the user's come first, then the preset's, then the architecture's."""
-    check_names(config)
-    shape, given = dataset.train.inputs.shape[1:], requested_options(config)
-    preset, resolution = PRESETS[config.preset], wanted_resolution(config)
-    size = resolution or shape[:2]
-    options = preset.options(dataset, size)
-    if "unless_set" in options and resolution is None and "patch_size" not in given:
-        options, size = options | options["unless_set"], options["unless_set"]["img_size"]
-    options = (
-        options
-        | preset.by_architecture.get((options | given).get("architecture", "vit"), {})
-        | with_listed_depth(given)
-    )
-    if "pool" not in given and options.keys() & {"attention_radius", "attention_neighbours"}:
-        options["pool"] = "mean"
-    if dataset.train.positions is None:
-        inputs = {"img_size": size}
-    elif for_images := given.keys() & {"patch_size", "stem", "resolution"}:
-        raise UsageError(f"{min(for_images)} applies to images, but {dataset.name} is tokens. Leave it out.")
-    elif resolution:
-        raise UsageError(f"The preset {config.preset} is for images, but {dataset.name} is tokens. Choose another.")
-    else:
-        inputs = {"stem": "tokens", "coords": dataset.train.positions.shape[-1], "grid": dataset.grid}
-    options = architecture_options(options.setdefault("architecture", "vit"), options | inputs)
-    resolved = resolve_encoding(options["encoding"], options.get("rotary_defaults", ""))
-    places = [split.positions for split in (dataset.train, dataset.validation, dataset.test)]
-    if resolved.integer_positions and any(each is not None and (each % 1).any() for each in places):
-        raise UsageError(
-            f"{options['encoding']} looks whole-number positions up in a table, but those of {dataset.name} are real "
-            "numbers. Choose an encoding that takes any, such as cayley, sinusoidal or alibi."
-        )
-    model = ModelConfig(
-        **_fields_of(ModelConfig, options | {"encoding": resolved}),
-        in_channels=shape[-1],
-        num_classes=dataset.num_classes,
-    )
-    return Plan(
-        **_fields_of(Plan, options),
-        optimization=OptimizerOptions(**_fields_of(OptimizerOptions, options)),
-        augmentation=Augmentation(**_fields_of(Augmentation, options)),
-        preprocessing=dataclasses.replace(Preprocessing.of(dataset), resolution=None if size == shape[:2] else size),
-        model=dataclasses.replace(model, num_heads=model.dims.num_heads),
-        dataset=DataRecord(
-            name=dataset.name,
-            fingerprint=dataset.fingerprint,
-            class_names=dataset.class_names,
-            input_shape=shape,
-            train_examples=len(dataset.train),
-            validation_fraction=config.validation_fraction,
-        ),
-    )
-
-
-def _fields_of(cls: Any, options: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: options[field.name] for field in dataclasses.fields(cls) if field.name in options}
 
 
 def differences(stored: dict[str, Any], wanted: dict[str, Any], prefix: str = "") -> list[str]:

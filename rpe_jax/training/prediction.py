@@ -79,7 +79,7 @@ def _evenly_padded(split: Split, run: StoredRun) -> Split:
     if split.positions is None or (split.mask is None and split.inputs.shape[1] == run.plan.dataset.input_shape[0]):
         return split
     count, tokens = split.inputs.shape[:2]
-    if any(mixer.name == "fnet" for mixer, _ in run.plan.model.blocks):  # which cannot ignore padding
+    if not run.plan.model.takes_padding:
         return split
     widths = (0, 0), (0, max(16, 1 << (tokens - 1).bit_length()) - tokens), (0, 0)
     mask = np.ones((count, tokens), bool) if split.mask is None else split.mask

@@ -24,6 +24,7 @@ class Preset(NamedTuple):
     options: Callable[[Dataset, Size], Options]
     by_architecture: Mapping[str, Options] = {}
     resolution: int | None = None
+    images_only: bool = False
 
 
 _GREY: Options = {
@@ -109,6 +110,18 @@ _KAT_CIFAR: Options = {
     "schedule": "constant",
     "weight_decay": 0.01,
 }
+_BEST: Options = _COLOUR | {
+    "stem": "residual",
+    "embed_dim": 128,
+    "depth": 2,
+    "num_heads": 4,
+    "epochs": 32,
+    "batch_size": 256,
+    "learning_rate": 6e-3,
+    "warmup": 0.05,
+    "weight_decay": 0.1,
+    "crop_padding": 3,
+}
 PRESETS = {
     "default": Preset("a small ViT with Muon, tuned for each data set to train in minutes on a CPU", _default),
     "reference": Preset("the set-up of the PyTorch study of STRING, with P before the rotation", _reference),
@@ -117,5 +130,12 @@ PRESETS = {
         lambda dataset, size: _KAT_CIFAR,
         {"kat": {"channel_mixer": "gr-kan(groups=4,order=(3,3),share=none)"}},
         resolution=224,
+        images_only=True,
+    ),
+    "best": Preset(
+        "the most accurate on CIFAR-10 within an hour on two CPU cores: a residual stem under a small ViT",
+        lambda dataset, size: _BEST,
+        resolution=32,
+        images_only=True,
     ),
 }

@@ -53,7 +53,8 @@ def probe_run(
     place = "other-data" if dataset.fingerprint != plan.dataset.fingerprint else "partial" if partial else ""
     folder = writable_folder(run.folder.path / "probes" / place if out is None else out)
     split = dataset.test
-    if plan.preprocessing.resolution is not None:  # the probes move and resize the pixels that the model sees
+    # The probes move and resize the pixels that the model sees.
+    if plan.preprocessing.resolution is not None or split.inputs.shape[-1] == 1 < plan.model.in_channels:
         inputs = LazyRows.of(split.inputs, convert=lambda images: np.asarray(plan.preprocessing.resized(images)))
         split = dataclasses.replace(split, inputs=inputs)
     found = probe_model(

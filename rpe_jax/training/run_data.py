@@ -13,8 +13,10 @@ from rpe_jax.data import DATASETS, Dataset
 from rpe_jax.data.loading import Location, load, locate, new_reading
 from rpe_jax.data.options import DATA_OPTIONS, Reading, Trained
 from rpe_jax.data.sources import published_in
+from rpe_jax.pretrained import pretrained_info
 from rpe_jax.training.config import TrainingFlags
-from rpe_jax.training.plan import DataRecord, wanted_resolution
+from rpe_jax.training.plan import DataRecord
+from rpe_jax.training.planning import wanted_resolution
 
 logger = logging.getLogger("rpe_jax")
 
@@ -23,6 +25,9 @@ def load_for(flags: TrainingFlags, name: str | None, earlier: Reading | None = N
     """The data for these options. `earlier` is how a run that is being resumed read it."""
     options = {name: getattr(flags, name) for name in DATA_OPTIONS} | {"resolution": wanted_resolution(flags)}
     reading = earlier or new_reading(flags.validation_fraction, 0, options)
+    if flags.pretrained is not None and earlier is None:
+        info = pretrained_info(flags.pretrained)
+        reading = dataclasses.replace(reading, kernel=info.kernel, crop=info.crop)
     return load(name, flags.data_dir, flags.validation_fraction, afresh(reading), flags.patch_size)
 
 

@@ -38,6 +38,8 @@ class TrainProgram:
     augmentation: Augmentation
     label_smoothing: float
     rational_l2: float
+    fade_steps: int
+    differentiated: Any  # a filter for the folded weights that depend on trained ones
     layout: BatchLayout
     mesh: Mesh
 
@@ -52,7 +54,7 @@ class TrainProgram:
 
         def step(state: TrainState, inputs: tuple[Array, Array]) -> tuple[TrainState, Array]:
             step_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), inputs[1])
-            return self._step(state, data, inputs[0], step_key, stop[0])
+            return self._step(state, data, inputs[0], step_key, stop[0], inputs[1])
 
         if len(rows) == 1:
             state, metrics = step(state, (rows[0], first))
@@ -60,12 +62,15 @@ class TrainProgram:
         return jax.lax.scan(step, state, (rows, first + jnp.arange(len(rows))))
 
     def _step(
-        self, state: TrainState, data: Examples, rows: Array, key: PRNGKeyArray, stop: Array
+        self, state: TrainState, data: Examples, rows: Array, key: PRNGKeyArray, stop: Array, number: Array
     ) -> tuple[TrainState, Array]:
         params, optimizer_state, frozen = (tree.unflatten(x) for tree, x in zip(self.structure, state, strict=True))
 
         def fold(params: nnx.State) -> tuple[nnx.State, Callable[[nnx.State], Any]]:
-            graphdef, weights, others = nnx.split(folded(nnx.merge(self.graphdef, params, frozen)), nnx.Param, ...)
+            model: Any = nnx.merge(self.graphdef, params, frozen)
+            if self.fade_steps:
+                model.table_weight[...] = table_weight(number, self.fade_steps)
+            graphdef, weights, others = nnx.split(folded(model), self.differentiated, ...)
             return weights, jax.tree_util.Partial(lambda others, w: nnx.merge(graphdef, w, others, copy=True), others)
 
         # P is solved for and folded once a step. The micro-batches differentiate the folded weights.
@@ -138,6 +143,11 @@ class EvalProgram:
             parts = jax.tree.map(lambda x: x.reshape(*self.layout[1:], *x.shape[1:]), batch)
             logits = jax.lax.map(forward, parts).reshape(len(batch.inputs), -1)
         return jax.lax.all_gather(logits, AXIS, tiled=True) if self.mesh.is_multi_process else logits
+
+
+def table_weight(step: Array | int, fade_steps: int) -> Array:
+    """What is left of a fading table after this many steps."""
+    return jnp.maximum(1 - jnp.float32(step) / fade_steps, 0)
 
 
 def folded(model: Any) -> Any:

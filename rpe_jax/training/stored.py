@@ -7,9 +7,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-from flax import nnx
-
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.data import DATASETS, Dataset
 from rpe_jax.data.dataset import require_dataset
@@ -17,12 +14,12 @@ from rpe_jax.data.loading import Location
 from rpe_jax.data.options import Reading, Trained
 from rpe_jax.encodings.names import named_modules, resolve_encoding
 from rpe_jax.nn import VisionTransformer
+from rpe_jax.nn.conversion import without_table
 from rpe_jax.training.checkpoints import Checkpoint, DamagedCheckpoint, load_checkpoint, saved_steps
-from rpe_jax.training.loop import matching
+from rpe_jax.training.loop import restore_weights
 from rpe_jax.training.plan import Plan
 from rpe_jax.training.run_data import other_data, own_data
 from rpe_jax.training.run_folder import RunFolder
-from rpe_jax.training.trainer import leaf_names
 
 logger = logging.getLogger("rpe_jax")
 _OF_NEW_FILES = ("skip_unreadable", "decimal", "date_order", "text_encoding")
@@ -102,9 +99,9 @@ def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None)
     if step < plan.total_steps:
         logger.warning("This run is unfinished: using step %d of %d.", step, plan.total_steps)
     model = plan.build_model()
-    params = nnx.as_pure(nnx.state(model, nnx.Param))
-    leaves, structure = jax.tree.flatten(params)
-    nnx.update(model, structure.unflatten(jax.device_put(matching(checkpoint.params, leaf_names(params), leaves))))
+    restore_weights(model, checkpoint)
+    plan.fade(model, step)
+    model = without_table(model) if 0 < plan.fade_steps <= step else model
     model.eval()
     named = Reading(source=plan.dataset.name if plan.dataset.name in DATASETS else None)
     return StoredRun(folder, plan, model, step, stored_reading(record, folder) or named)

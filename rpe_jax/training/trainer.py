@@ -70,7 +70,9 @@ class Trainer:
         seed: int,
         mesh: Mesh,
         rational_l2: float = 0.0,
+        fade_steps: int = 0,
         wrt: Any = nnx.Param,
+        differentiated: Any = nnx.Param,
         optimizer_state: Any = None,
         feeding: Feeding | None = None,
     ) -> None:
@@ -91,6 +93,8 @@ class Trainer:
             augmentation=augmentation,
             label_smoothing=label_smoothing,
             rational_l2=rational_l2,
+            fade_steps=fade_steps,
+            differentiated=differentiated,
             layout=lay_out(batch_size, count_tokens(model, split, preprocessing), mesh),
             mesh=mesh,
         )

@@ -15,7 +15,7 @@ from benchmarks.workload import random_dataset
 from rpe_jax.cli.entry import run_command
 from rpe_jax.training import ExperimentConfig, presets
 from rpe_jax.training.devices import make_mesh
-from rpe_jax.training.plan import make_plan
+from rpe_jax.training.planning import make_plan
 from rpe_jax.training.timing import time_interleaved
 
 

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.signal
+import scipy.special
 from flax import nnx
 
 from rpe_jax import UsageError
@@ -17,6 +18,7 @@ from rpe_jax.nn import (
     create_experimental_vit,
 )
 from rpe_jax.nn.architectures import ARCHITECTURES, architecture_options
+from rpe_jax.nn.residual_stem import ResidualStem
 from tests.functional.oracles import normal
 from tests.nn.oracle import call, named, random_model, randomise
 
@@ -119,6 +121,30 @@ def test_the_convolutional_stem():
         x = standard(x[::stride, ::stride], w, f"norms.{index}", 1e-5).clip(0)
     np.testing.assert_allclose(
         call(stem, images)[0], x.reshape(6, 8) @ w["projection.kernel"] + w["projection.bias"], atol=1e-5
+    )
+
+
+def test_the_residual_stem():
+    stem, (images,) = randomise(lambda: ResidualStem(2, 2, 4, rngs=nnx.Rngs(0))), normal(0, (1, 4, 6, 2))
+
+    def slow(w):
+        def convolved(x, name):
+            kernels = np.moveaxis(w[f"{name}.kernel"].reshape(3, 3, x.shape[-1], -1), -1, 0)
+            return np.dstack([scipy.signal.correlate(np.pad(x, ((1, 1), (1, 1), (0, 0))), k, "valid") for k in kernels])
+
+        x = convolved(np.float64(images[0]), "pixels") + w["pixels.bias"]
+        x = (x * scipy.special.ndtr(x)).reshape(2, 2, 3, -1).swapaxes(1, 2).reshape(2, 3, -1)
+        x = x @ w["levels.0.merge.kernel"] + w["levels.0.merge.bias"]
+        y = convolved(standard(x, w, "levels.0.norm", 1e-6), "levels.0.first")
+        return (x + convolved(y * scipy.special.ndtr(y), "levels.0.second")).reshape(1, 6, 4)
+
+    w = named(nnx.state(stem))
+    np.testing.assert_allclose(call(stem, images), slow(w), atol=1e-4)
+    gradient = named(nnx.state(jax.jit(jax.grad(lambda stem: (stem(images) ** 2).sum()))(stem)))
+    along = {name: np.random.default_rng(1).normal(size=x.shape) for name, x in w.items()}
+    ends = [(slow({name: x + h * along[name] for name, x in w.items()}) ** 2).sum() for h in (1e-6, -1e-6)]
+    assert sum(np.vdot(gradient[name], along[name]) for name in w) == pytest.approx(
+        (ends[0] - ends[1]) / 2e-6, rel=1e-3
     )
 
 

@@ -81,6 +81,12 @@ def test_the_gain_follows_the_actual_coefficients_and_keeps_the_second_moment():
     assert np.std(small.dense.kernel[...]) == pytest.approx(0.02, rel=0.15)
 
 
+def test_second_derivatives():
+    x, b = np.float32([[1], [2], [3], [4]]), np.zeros((1, 1), np.float32)
+    slope = jax.grad(lambda a: (rational(x, a, b) ** 2).sum() / 2)
+    np.testing.assert_allclose(jax.jit(jax.jacrev(slope))(np.ones((1, 2), np.float32)).squeeze(), [[4, 10], [10, 30]])
+
+
 def test_a_groups_coefficients_affect_only_its_channels():
     function, (x,) = RationalFunction(3, share="none", init="swish"), normal(0, (4, 6))
     before = call(function, x)
@@ -133,13 +139,15 @@ def test_a_converted_vit_keeps_its_outputs_and_its_own_weights():
     vit = random_model(encoding="learned+cayley", channel_mixer=["mlp", "swiglu"], mlp_ratio=1)
     vit.blocks[0].channel_mixer.up.kernel[...] *= 0.5  # into the range of the fit, as in a trained model
     (images,) = normal(0, (4, 4, 6, 3))
-    expected, kat = call(vit, images), convert_to_kat(vit, groups=4)
+    expected, kat = call(vit, images), convert_to_kat(vit, groups=np.int64(4))
     assert kat.deterministic and kat.config.channel_mixer == ("gr-kan(groups=4,init=gelu)", "swiglu")
     np.testing.assert_allclose(call(kat, images), expected, atol=5e-3)
     kat.head.kernel[...] *= 2
     np.testing.assert_array_equal(call(vit, images), expected)
     with pytest.raises(UsageError, match="Only an mlp"):
         convert_to_kat(kat)
+    with pytest.raises(UsageError, match=r"misses the GELU by 0\.27"):
+        convert_to_kat(vit, order=[2, 2])
     with pytest.raises(NotApplicable, match="no rational"):
         plot_activations(vit)
     first, last = (axes for axes in plot_activations(kat).axes if axes.get_visible())

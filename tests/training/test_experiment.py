@@ -16,7 +16,7 @@ from rpe_jax.data import load_dataset
 from rpe_jax.training import ExperimentConfig, experiment, load_model, run_experiment
 from rpe_jax.training.batches import epoch_rows
 from rpe_jax.training.monitor import Monitor
-from rpe_jax.training.plan import make_plan
+from rpe_jax.training.planning import make_plan
 from rpe_jax.training.presets import PRESETS
 from rpe_jax.training.run_folder import RunFolder
 from rpe_jax.training.trainer import Trainer

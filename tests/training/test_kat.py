@@ -10,7 +10,7 @@ from rpe_jax import UsageError
 from rpe_jax.diagnostics import ProbeOptions
 from rpe_jax.nn.rational import rational_functions
 from rpe_jax.training import ExperimentConfig, evaluate_run, load_model, probe_run
-from rpe_jax.training.plan import make_plan
+from rpe_jax.training.planning import make_plan
 from rpe_jax.training.run_folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -41,6 +41,11 @@ def test_the_penalty_pulls_the_coefficients_and_is_logged_apart(tiny, tmp_path):
 def test_the_penalty_needs_rational_layers(tiny):
     with pytest.raises(UsageError, match="needs gr-kan layers"):
         make_plan(tiny.config(None, rational_l2=0.1), tiny.dataset)
+
+
+def test_a_resolution_that_no_patch_suits_is_refused(tiny):
+    with pytest.raises(UsageError, match="such as 96x96"):
+        make_plan(tiny.config(None, resolution=97, patch_size=None), tiny.dataset)
 
 
 def test_the_large_preset():

@@ -66,7 +66,7 @@ def _order(column: Column, found: list[re.Match[str] | None], given: Order | Non
         (order, first), (other, second) = proofs.items()
         raise column.fault(second, f"is {other}, but row {column.rows[first]} is {order}. Use one order.")
     if proofs or given:
-        return next(iter(proofs), given)
+        return min(proofs) if proofs else given
     for index, match in enumerate(found):
         if match and match[2] != "." and int(match[1]) != int(match[3]):  # with points, the day always comes first
             raise column.fault(index, "may have its day or its month first. Add --date-order day-first or month-first.")

@@ -91,11 +91,11 @@ def _converted(images: np.ndarray, *, channels_first: bool, dtype: Any) -> np.nd
         return np.ascontiguousarray(images * np.uint8(255) if images.dtype == bool else images, dtype)
 
 
-def with_scale(reading: Reading, images: Any) -> Reading:
-    """Note what a white pixel is in these training images, so that picture files can be scaled to match."""
+def with_scale(reading: Reading, images: Any, channels: int | None = None) -> Reading:
+    """Note what a white pixel is in these training images, or in their first channels."""
     if images.dtype == np.uint8:
         return reading
-    low, high = value_range(images)
+    low, high = value_range(LazyRows.of(images, convert=lambda rows: rows[..., :channels]))
     white = None if low < 0 or high > 255 else 1.0 if high <= 1 else 255.0 if high > 127 else None
     return dataclasses.replace(reading, floats=True, white=white)
 

@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from rpe_jax._sizes import covering
 from rpe_jax.data.own import limits
 
 Picture = str | IO[bytes]
@@ -103,12 +104,10 @@ def decode(picture: Picture, shape: Shape) -> tuple[np.ndarray, int]:
 def fitted(image: Image.Image, shape: Shape) -> Image.Image:
     """Stretch the whole picture to the size or, with a crop, scale it to cover that and keep the centre."""
     (height, width), kernel = shape.size, Image.Resampling[shape.kernel.upper()]
-    if shape.crop is None:
-        return image.resize((width, height), kernel)
-    scale = max(height / image.height, width / image.width) / shape.crop
-    wide, high = (max(int(side * scale + 1e-6), least) for side, least in zip(image.size, (width, height), strict=True))
-    left, top, x, y = (wide - width) // 2, (high - height) // 2, image.width / wide, image.height / high
-    return image.resize((width, height), kernel, (left * x, top * y, (left + width) * x, (top + height) * y))
+    (high, wide), (top, left) = covering((image.height, image.width), shape.size, shape.crop)
+    across = [x * image.width / wide for x in (left, left + width)]
+    down = [y * image.height / high for y in (top, top + height)]
+    return image.resize((width, height), kernel, (across[0], down[0], across[1], down[1]))
 
 
 def _as_bytes(image: Image.Image) -> tuple[Image.Image, int]:

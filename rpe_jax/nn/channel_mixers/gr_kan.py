@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from rpe_jax._errors import UsageError
-from rpe_jax.functional.rational import Form
+from rpe_jax.functional.rational import Form, require_groups
 from rpe_jax.nn.context import Context
 from rpe_jax.nn.mixer import ChannelMixer
 from rpe_jax.nn.rational import GRKAN, Share, Start, WeightInit
@@ -40,6 +40,8 @@ class GRKANFeedForward(ChannelMixer):
             raise UsageError(f"layers must be 1 or 2, got {layers}.")
         if layers == 1 and first_init != "identity":
             raise UsageError("first_init is for the first of two layers. With layers=1, set init.")
+        require_groups(embed_dim, groups)
+        require_groups(hidden_dim if layers == 2 else embed_dim, groups, "hidden width")
         layer = functools.partial(
             GRKAN, groups=groups, order=order, denominator=denominator, share=share, weight_init=weight_init
         )

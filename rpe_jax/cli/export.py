@@ -1,0 +1,40 @@
+"""`rpe-jax export`."""
+
+import dataclasses
+
+import tyro
+
+from rpe_jax.cli.output import print_json, print_table
+from rpe_jax.cli.runtime import prepare_jax
+from rpe_jax.training import export_run
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """Write a stored run as a jax.export file, with its preprocessing and for any batch size."""
+
+    run: tyro.conf.Positional[str]
+    """The run folder."""
+    out: str
+    """The file to write. The class names go beside it, with .json added to its name."""
+    platforms: tuple[str, ...] = ("cpu", "cuda")
+    """Where it can run, of cpu, cuda, rocm and tpu."""
+    tokens: int | None = None
+    """For token data, how many each example has or is padded to. Default: as in training."""
+    encoding: str | None = None
+    """For a run with your own module:Class encoding, its name again: a run's files never cause an import."""
+    json: bool = False
+    """Print the .json file instead of a table."""
+
+
+def run(arguments: Arguments) -> int:
+    prepare_jax()
+    options = {name: getattr(arguments, name) for name in ("platforms", "tokens", "encoding")}
+    record = export_run(arguments.run, arguments.out, **options)
+    if arguments.json:
+        print_json(record)
+        return 0
+    rows = [(f"Input {x['name']}", f"{x['dtype']} [batch, {str(x['shape'][1:])[1:]}") for x in record["inputs"]]
+    rows += [("Output", f"logits [batch, {len(record['class_names'])}]"), ("Class names", f"{arguments.out}.json")]
+    print_table(f"Wrote {arguments.out}, for {' and '.join(record['platforms'])}", ("", ""), rows)
+    return 0

@@ -1,0 +1,6 @@
+"""Hugging Face's ViT and DINOv2 checkpoints as a `VisionTransformer`, without PyTorch. It needs the hub extra."""
+
+from rpe_jax.pretrained.description import PretrainedInfo, pretrained_info
+from rpe_jax.pretrained.loading import load_pretrained
+
+__all__ = ["PretrainedInfo", "load_pretrained", "pretrained_info"]
