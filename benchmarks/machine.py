@@ -32,3 +32,10 @@ def _processor() -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return f"CPU ({names[0] if names else platform.processor() or platform.machine()})"
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held, mapped files included."""
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from benchmarks.machine import describe_machine, machine_line
+from benchmarks.machine import describe_machine, machine_line, peak_memory
 from benchmarks.peers import require_installed
 from benchmarks.peers.mamba import mambapy_gradient
 from benchmarks.scaling_plot import draw_scaling
@@ -134,17 +134,14 @@ def _timed(rows: list[Row], calls: list[Any], rounds: int) -> list[Row]:
 
 def _data_trial(examples: int, rounds: int) -> Row:
     """In a fresh process: the time of a fed step, and the process's peak memory."""
-    import resource
-
     prepare_jax()
     start = time.perf_counter()
     trainer = _trainer(examples, 128)
     rows = epoch_rows(examples, 128, 0, 0)[:16]
     setup = time.perf_counter() - start
     (times,) = time_interleaved([lambda: list(trainer.run(rows, 0))], rounds=rounds)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     ms = statistics.median(times) / len(rows)
-    return {"series": "train step", "size": examples, "bytes": peak, "ms": ms, "setup_seconds": setup}
+    return {"series": "train step", "size": examples, "bytes": peak_memory(), "ms": ms, "setup_seconds": setup}
 
 
 def data_sweep(arguments: Arguments) -> list[Row]:

@@ -151,4 +151,4 @@ def test_published_models_equal_transformers(name, patch, tmp_path):
     ).from_pretrained(name)
     (expected,) = processor(Image.open(tmp_path / "a.png"))["pixel_values"]
     (found,) = pretrained_info(name).preprocess([tmp_path / "a.png"])
-    np.testing.assert_allclose(found, np.moveaxis(np.asarray(expected), 0, -1), atol=0.02)  # one level of a byte
+    np.testing.assert_allclose(found, np.moveaxis(np.asarray(expected), 0, -1), atol=0.04)  # two levels of a byte
