@@ -1,4 +1,7 @@
-"""Every Python block of the documentation runs. A page is one script, in a folder of its own."""
+"""Every Python block of the documentation runs. A page is one script, in a folder of its own.
+
+`python -m tests.manual` runs the shell blocks.
+"""
 
 import re
 import socket
@@ -8,30 +11,28 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-FILE_NAME = re.compile(r"# (\w+)\.py\n")  # a block that starts so is also saved as that file
-PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(page.read_text("utf-8"))
-]
+from tests import api_reference
+from tests.manual_files import FILE_NAME, PAGES, ROOT, blocks, write_stand_ins
 
 
 def no_network(*arguments, **options):
     pytest.fail("An example in the documentation tried to use the network.")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text("utf-8"), "python")], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
     text, script = page.read_text("utf-8"), types.ModuleType("documentation")
+    write_stand_ins(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, script.__name__, script)
     monkeypatch.setattr(socket, "getaddrinfo", no_network)
     monkeypatch.setattr(socket.socket, "connect", no_network)
-    for block in BLOCK.finditer(text):
+    for block in blocks(text, "python"):
         if named := FILE_NAME.match(block[1]):
-            Path(f"{named[1]}.py").write_text(block[1], "utf-8")
-            sys.modules.pop(named[1], None)
-            request.addfinalizer(lambda name=named[1]: sys.modules.pop(name, None))
+            (file := Path(named[1])).write_text(block[1], "utf-8")
+            sys.modules.pop(file.stem, None)
+            request.addfinalizer(lambda name=file.stem: sys.modules.pop(name, None))
         # The blank lines make a traceback's line numbers those of the page.
         exec(compile("\n" * text.count("\n", 0, block.start(1)) + block[1], str(page), "exec"), vars(script))
 
@@ -41,3 +42,17 @@ def test_the_guide_lists_every_check():
 
     guide = (ROOT / "docs/custom-encodings.md").read_text("utf-8")
     assert [name for name in CHECKS if f"`{name}`" not in guide] == []
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text("utf-8") == api_reference.page(), "Run python -m tests.api_reference"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text("utf-8"))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8")) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor

@@ -1,0 +1,32 @@
+"""Tiny stand-ins for the files, data sets and pretrained models that the manual's examples name."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tests.data.files import write_cifar, write_mnist
+from tests.data.own.samples import as_csv, clouds, events, write_pictures
+from tests.pretrained.checkpoints import write_checkpoint
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FILE_NAME = re.compile(r"# (\w+\.(?:py|toml))\n")  # a block that starts so is also saved as that file
+
+
+def blocks(text, language):
+    return list(re.finditer(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
+
+
+def write_stand_ins(folder):
+    """A folder with a model's name is read in place of the Hub."""
+    write_pictures(folder / "pets", {"cat": 10, "dog": 10}, (16, 16))
+    (folder / "events.csv").write_text(as_csv(events(20)), "utf-8")
+    points, labels = clouds(20)
+    np.savez(folder / "clouds.npz", points=np.concatenate(points), lengths=list(map(len, points)), labels=labels)
+    write_mnist(folder / "data/mnist")
+    write_cifar(folder / "data/cifar10")
+    for owner in ("google", "facebook"):
+        (folder / owner).mkdir()
+    write_checkpoint(folder / "google/vit-base-patch16-224", "vit")
+    write_checkpoint(folder / "facebook/dinov2-small", "dinov2", head=False)
