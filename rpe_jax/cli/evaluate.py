@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any, Literal
 
 import numpy as np
-import tyro
 
 from rpe_jax._sizes import parse_resolution
+from rpe_jax.cli.flags import ScoringFlags, keywords
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.training import evaluate_run
@@ -15,23 +15,13 @@ _MOST_ROWS, _MOST_COLUMNS = 30, 12
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments:
+class Arguments(ScoringFlags):
     """Score a stored run on the whole test split."""
 
-    run: tyro.conf.Positional[str]
-    """The run folder."""
     resolution: str | None = None
     """Resize the images to HEIGHTxWIDTH first, such as 48x64. The patch size must divide both."""
     coordinates: Literal["extended", "rescaled"] = "extended"
     """At that resolution, keep patches one unit apart, or fit them into the trained range. Tables are interpolated."""
-    data: str | None = None
-    """The run's own data, if it has moved; or other data, of which the test split is used, or all if it has none."""
-    data_dir: str | None = None
-    """The folder that holds the data set. Default: RPE_JAX_DATA_DIR."""
-    encoding: str | None = None
-    """For a run with your own module:Class encoding, its name again: a run's files never cause an import."""
-    devices: int | None = None
-    """Split each batch over this many devices."""
     json: bool = False
     """Print JSON instead of a table."""
 
@@ -43,10 +33,7 @@ def run(arguments: Arguments) -> int:
         arguments.run,
         resolution=resolution,
         coordinates=arguments.coordinates,
-        data=arguments.data,
-        data_dir=arguments.data_dir,
-        encoding=arguments.encoding,
-        devices=arguments.devices,
+        **keywords(arguments, ScoringFlags),
     )
     if arguments.json:
         print_json(result)

@@ -3,9 +3,8 @@
 import dataclasses
 from typing import Any
 
-import tyro
-
 from rpe_jax._sizes import parse_resolution
+from rpe_jax.cli.flags import ScoringFlags, keywords
 from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.diagnostics import ProbeOptions
@@ -13,25 +12,15 @@ from rpe_jax.training import probe_run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(ProbeOptions):
+class Arguments(ScoringFlags, ProbeOptions):
     """Show what a stored run does with position. A sweep's flag with no values leaves that sweep out."""
 
-    run: tyro.conf.Positional[str]
-    """The run folder."""
     resolutions: tuple[str, ...] | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
     """Sizes to resize the images to, each HEIGHTxWIDTH. Default: one smaller, one larger, one wide and one tall."""
     pictures: bool = True
     """Draw the pictures."""
     out: str | None = None
     """The folder for probes.json and the pictures. Default: probes/ in the run folder."""
-    data: str | None = None
-    """The run's own data, if it has moved; or other data, of which the test split is used, or all if it has none."""
-    data_dir: str | None = None
-    """The folder that holds the data set. Default: RPE_JAX_DATA_DIR."""
-    encoding: str | None = None
-    """For a run with your own module:Class encoding, its name again: a run's files never cause an import."""
-    devices: int | None = None
-    """Split each batch over this many devices."""
     json: bool = False
     """Print probes.json instead of tables."""
 
@@ -43,13 +32,10 @@ def run(arguments: Arguments) -> int:
     prepare_jax()
     result = probe_run(
         arguments.run,
-        data=arguments.data,
-        data_dir=arguments.data_dir,
-        encoding=arguments.encoding,
         pictures=arguments.pictures,
         options=ProbeOptions(**options),
         out=arguments.out,
-        devices=arguments.devices,
+        **keywords(arguments, ScoringFlags),
     )
     if arguments.json:
         print_json(result)

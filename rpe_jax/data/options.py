@@ -34,9 +34,9 @@ class DataOptions:
     split_column: str | None = None
     """The CSV column that says train, validation or test."""
     decimal: Literal["point", "comma"] | None = None
-    """The decimal mark, where a CSV's numbers leave it open, as 1,234 does."""
-    date_order: Literal["day-first", "month-first"] | None = None
-    """The order in dates such as 01/02/2024, where a CSV leaves it open."""
+    """A CSV's decimal mark. It is needed where the numbers leave it open, as 1,234 does."""
+    date_order: Literal["day-first", "month-first", "year-first"] | None = None
+    """The order in a CSV's dates. It is needed where they leave it open, as 01/02/2024 does."""
     text_encoding: str | None = None
     """The encoding of a CSV that is not Unicode, such as cp1251. Default: cp1252."""
     position_unit: tuple[float, ...] | None = None
@@ -90,8 +90,10 @@ class Reading:
         split_seed: chose the validation examples.
         floats: whether the images hold floats, not bytes.
         white: a white pixel's value in them, or None if that is not known.
+        span: the lowest and highest value in images of floats.
         kernel: with which pictures are resized.
         crop: None to stretch a whole picture to the size, or the share of the largest central box that is kept.
+        separator: a CSV's. With `decimal` and `date_order`, it settles what a new file of the same style leaves open.
         dates: the position columns that hold dates.
         categories: the values of each feature column that becomes one feature a value.
         centres: subtracted from the features before they are rounded to float32.
@@ -103,8 +105,12 @@ class Reading:
     split_seed: int = 0
     floats: bool = False
     white: float | None = 255.0
+    span: tuple[float, float] | None = None
     kernel: Literal["bilinear", "bicubic"] = "bilinear"
     crop: float | None = None
+    separator: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    date_order: Literal["day-first", "month-first", "year-first"] | None = None
     dates: tuple[str, ...] = ()
     categories: dict[str, list[str]] = dataclasses.field(default_factory=dict, hash=False)
     centres: tuple[float, ...] | None = None

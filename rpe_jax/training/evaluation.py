@@ -1,6 +1,7 @@
 """Scoring a stored run on its test split."""
 
 import dataclasses
+import logging
 import math
 import os
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from rpe_jax.nn.stems import patch_grid
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.stored import open_run
 
+logger = logging.getLogger("rpe_jax")
+
 
 def evaluate_run(
     run_folder: str | os.PathLike[str],
@@ -24,6 +27,7 @@ def evaluate_run(
     data_dir: str | os.PathLike[str] | None = None,
     encoding: str | None = None,
     devices: int | None = None,
+    **reading: Any,
 ) -> dict[str, Any]:
     """Score a stored run on the whole test split. The result is what `rpe-jax evaluate --json` prints.
 
@@ -37,6 +41,7 @@ def evaluate_run(
         data_dir: where the run's own data is.
         encoding: as for `load_model`.
         devices: split each batch over this many devices.
+        reading: for other `data`, the options of `predict`.
     """
     require_choice("kind of coordinates", coordinates, ("extended", "rescaled"))
     if coordinates == "rescaled" and resolution is None and dataset is None:
@@ -48,9 +53,15 @@ def evaluate_run(
             raise UsageError("A resolution applies to images, but this run's data is tokens.")
         plan = dataclasses.replace(plan, preprocessing=dataclasses.replace(plan.preprocessing, resolution=resolution))
         patch_grid(*resolution, plan.model.patch_size)  # refuses a size that the patch does not divide
-    dataset = run.data(dataset, data, data_dir)
+    dataset = run.data(dataset, data, data_dir, reading)
     model = run.model.rescaled() if coordinates == "rescaled" else run.model
     scores, chosen = plan.build_evaluator(model, dataset.test, make_mesh(devices)).classify(dataset.test)
+    if (chosen < 0).any():
+        logger.warning(
+            "The output is not finite for %s examples, which count as wrong. Are their values far from those of "
+            "training, or their positions outside the encoding's table?",
+            f"{(chosen < 0).sum():,}",
+        )
     size = plan.preprocessing.resolution or dataset.test.inputs.shape[1:3]
     return {
         "dataset": dataset.name,

@@ -48,6 +48,8 @@ def predict(
             raise UsageError("Name at least one file to label.")
         parts = list(read_unlabelled([os.path.expanduser(file) for file in files], trained))  # noqa: PTH111
     else:
+        if positions is None and trained.reading.offsets_as_features:  # bare points
+            inputs, positions = None, inputs
         arrays = named_arrays(inputs=inputs, positions=positions, mask=mask)
         split = as_split(read_named(arrays, "the arguments", trained.reading, trained, labelled=False), trained)
         parts = [(split, [{"example": index} for index in range(len(split))])]

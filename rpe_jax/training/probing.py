@@ -29,6 +29,7 @@ def probe_run(
     options: ProbeOptions | None = None,
     out: str | os.PathLike[str] | None = None,
     devices: int | None = None,
+    **reading: Any,
 ) -> dict[str, Any]:
     """Probe a stored run on the test split. The result is what `rpe-jax probe --json` prints.
 
@@ -45,10 +46,11 @@ def probe_run(
         options: the sweeps, and how many examples to use.
         out: the folder for the results, as for a run that is read-only.
         devices: split each batch over this many devices.
+        reading: for other `data`, the options of `predict`.
     """
     options, run = options or ProbeOptions(), open_run(run_folder, encoding=encoding)
     plan, mesh = run.plan, make_mesh(devices)
-    dataset = run.data(dataset, data, data_dir)
+    dataset = run.data(dataset, data, data_dir, reading)
     partial = run.step < plan.total_steps or (options.max_examples or len(dataset.test)) < len(dataset.test)
     place = "other-data" if dataset.fingerprint != plan.dataset.fingerprint else "partial" if partial else ""
     folder = writable_folder(run.folder.path / "probes" / place if out is None else out)

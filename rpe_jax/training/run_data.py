@@ -9,9 +9,15 @@ from typing import Any
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data import DATASETS, Dataset
+from rpe_jax.data import DATASETS, Dataset, Split
 from rpe_jax.data.loading import Location, load, locate, new_reading
 from rpe_jax.data.options import DATA_OPTIONS, Reading, Trained
+from rpe_jax.data.own.arrays import read_named
+from rpe_jax.data.own.collection import ROLES, clean_name, some
+from rpe_jax.data.own.image_arrays import with_scale
+from rpe_jax.data.own.memory import named_arrays
+from rpe_jax.data.own.paths import read_path
+from rpe_jax.data.own.unlabelled import as_split
 from rpe_jax.data.sources import published_in
 from rpe_jax.pretrained import pretrained_info
 from rpe_jax.training.config import TrainingFlags
@@ -45,7 +51,6 @@ def require_unread(flags: TrainingFlags, dataset: Dataset) -> None:
 
 def reading_record(dataset: Dataset) -> dict[str, Any]:
     """What `config.json` keeps under "reading"."""
-    from rpe_jax.data.own.image_arrays import with_scale
 
     images = dataset.train.positions is None
     return dataclasses.asdict(with_scale(dataset.reading, dataset.train.inputs) if images else dataset.reading)
@@ -70,11 +75,6 @@ def own_data(record: DataRecord, reading: Reading, source: Location, data_dir: L
 
 def other_data(record: DataRecord, trained: Trained, source: Location, data_dir: Location | None) -> Dataset:
     """Its test split or, if it names no splits, all of it, with the run's classes. Only `test` is meaningful."""
-    from rpe_jax.data.own.arrays import read_named
-    from rpe_jax.data.own.collection import ROLES, clean_name, some
-    from rpe_jax.data.own.memory import named_arrays
-    from rpe_jax.data.own.paths import read_path
-    from rpe_jax.data.own.unlabelled import as_split
 
     path = None if isinstance(source, str) and source in DATASETS else locate(source, data_dir)
     if path is None or published_in(path):
@@ -88,15 +88,32 @@ def other_data(record: DataRecord, trained: Trained, source: Location, data_dir:
         split = split._part(np.flatnonzero(found.roles == found.roles.max()))
     part = "all of it" if found.roles is None else f"its {ROLES[found.roles.max()]} split"
     logger.info("%s is not the data of training. Scoring %s: %s examples.", name, part, f"{len(split):,}")
-    if str(path) == trained.reading.source:
-        logger.warning("%s has changed since training, so these examples may include training ones.", path)
+    if found.roles is None:
+        logger.warning("If %s has examples that this run was trained on, they count here too.", name)
+    return _with_classes(record, name, split, found.class_names)
+
+
+def fitted(record: DataRecord, reading: Reading, dataset: Dataset) -> Dataset:
+    """A caller's data set, with the run's classes. Its tokens must have been prepared as the run's were."""
+    ours, theirs = (
+        (each.options.position_unit, each.options.position_origin, each.categories, each.centres)
+        for each in (reading, dataset.reading)
+    )
+    if dataset.reading.options.position_unit and reading.options.position_unit and ours != theirs:
+        raise UsageError(
+            f"The positions' unit and origin, the categories and the features' centres of {dataset.name} are {theirs}, "
+            f"but the run's are {ours}. Give its file as data, which is then read as in training."
+        )
+    same = dataset.class_names == record.class_names
+    return dataset if same else _with_classes(record, dataset.name, dataset.test, dataset.class_names)
+
+
+def _with_classes(record: DataRecord, name: str, split: Split, class_names: tuple[str, ...]) -> Dataset:
     index = {name: n for n, name in enumerate(record.class_names)}
-    if unknown := [found.class_names[n] for n in np.unique(split.labels) if found.class_names[n] not in index]:
+    if unknown := [class_names[n] for n in np.unique(split.labels).tolist() if class_names[n] not in index]:
         raise UsageError(
             f"{name} has classes that this run does not know: {some(map(repr, unknown))}. It was trained on "
             f"{some(map(repr, record.class_names), 20)}."
         )
-    split = dataclasses.replace(
-        split, labels=np.array([index.get(each, 0) for each in found.class_names])[split.labels]
-    )
+    split = dataclasses.replace(split, labels=np.array([index.get(each, 0) for each in class_names])[split.labels])
     return Dataset(name, split, split.take([]), split, record.class_names)

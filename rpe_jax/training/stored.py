@@ -18,7 +18,7 @@ from rpe_jax.nn.conversion import without_table
 from rpe_jax.training.checkpoints import Checkpoint, DamagedCheckpoint, load_checkpoint, saved_steps
 from rpe_jax.training.loop import restore_weights
 from rpe_jax.training.plan import Plan
-from rpe_jax.training.run_data import other_data, own_data
+from rpe_jax.training.run_data import fitted, other_data, own_data
 from rpe_jax.training.run_folder import RunFolder
 
 logger = logging.getLogger("rpe_jax")
@@ -35,26 +35,29 @@ class StoredRun:
     step: int
     reading: Reading
 
-    def trained(self, options: dict[str, Any] | None = None) -> Trained:
+    def trained(self, options: dict[str, Any]) -> Trained:
         """What new data must fit. The options are those in which new files may differ from the run's own."""
-        for name in options or {}:
+        for name in options:
             require_choice("option for new data", name, _OF_NEW_FILES)
-        given = {"skip_unreadable": None} | {name: value for name, value in (options or {}).items() if value}
+        given = dict.fromkeys(_OF_NEW_FILES[:3]) | {name: value for name, value in options.items() if value}
         return Trained(self.reading.resolved(**given), self.plan.dataset.input_shape, self.plan.model.coords)
 
-    def data(self, dataset: Dataset | None, data: Location | None, data_dir: Location | None) -> Dataset:
+    def data(
+        self, dataset: Dataset | None, data: Location | None, data_dir: Location | None, options: dict[str, Any]
+    ) -> Dataset:
         """What to score: a caller's data set, or what is at `data`, or else the run's own, split as in training."""
-        record = self.plan.dataset
+        record, trained = self.plan.dataset, self.trained(options)
+        if data is None and (given := [name for name, value in options.items() if value]):
+            raise UsageError(f"{given[0]} is for other data, which --data names. The run's own is read as in training.")
         if dataset is not None:
             require_dataset(dataset)
             if data is not None:
                 raise UsageError("dataset takes the place of data. Give one or the other.")
-            return dataset
+            return fitted(record, self.reading, dataset)
         if data is not None:
             with contextlib.suppress(UsageError):  # it need not be fit to train on
                 dataset = own_data(record, self.reading, data, data_dir)
-            skipping = {"skip_unreadable": self.reading.options.skip_unreadable}
-            return dataset or other_data(record, self.trained(skipping), data, data_dir)
+            return dataset or other_data(record, trained, data, data_dir)
         if (source := self.reading.source) is None:
             raise UsageError(f"{self.folder.path} was trained on arrays from Python. Give --data, or dataset= there.")
         if source not in DATASETS and not os.path.lexists(source):

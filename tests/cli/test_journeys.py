@@ -88,6 +88,8 @@ def test_points_are_learned_and_padding_changes_no_label(command, tmp_path):
     np.save("one.npy", points[1] - 5e6)
     together = predict("run", positions=[*points, np.tile(points[0], (5, 1))])
     (alone,) = command("predict", "run", "one.npy", "--json")
+    with pytest.raises(UsageError, match="but the run's are"):
+        evaluate_run("run", dataset=Dataset.from_arrays(None, labels, positions=points, position_unit=77))
     assert [row["label"] for row in together[:4]] == labels
     assert (alone["label"], alone["probability"]) == ("tall", pytest.approx(together[1]["probability"], abs=1e-5))
 
@@ -111,6 +113,8 @@ def test_arrays_train_alike_in_memory_and_streamed(tmp_path, monkeypatch):
     assert (picture["label"], picture["probability"]) == ("light", pytest.approx(array["probability"]))
     with pytest.raises(UsageError, match="trained on values from 0 to 1"):
         predict(tmp_path / "whole", 255 * images)
+    swapped = Dataset.from_arrays(images, 1 - labels, class_names=["light", "dark"])
+    assert evaluate_run(tmp_path / "whole", dataset=swapped)["confusion_matrix"] == [[6, 0], [0, 6]]
     with pytest.raises(UsageError, match="trained on arrays from Python"):
         evaluate_run(tmp_path / "whole")
 

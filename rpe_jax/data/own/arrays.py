@@ -122,6 +122,7 @@ def _classes(parts: list[np.ndarray], given: Any, where: str) -> tuple[np.ndarra
         return classes_of(texts)
     names = tuple(_texts(np.asarray(given).ravel()))
     indices = {str(n): n for n in range(len(names))} if all(part.dtype.kind in "iu" for part in parts) else {}
+    indices = {"False": 0, "True": 1} if len(names) == 2 and parts[0].dtype == bool else indices
     for known in (indices, {name: n for n, name in enumerate(names)}):
         if known.keys() >= set(texts):
             return np.array([known[text] for text in texts], np.int32), names

@@ -57,11 +57,17 @@ def classes_of(labels: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each label's index, and the sorted names."""
     names = tuple(sorted(set(labels), key=natural_order))
     index = {name: n for n, name in enumerate(names)}
+    warn_of_twins(names, "classes")
+    return np.fromiter(map(index.__getitem__, labels), np.int32, len(labels)), names
+
+
+def warn_of_twins(names: Iterable[str], kind: str) -> None:
+    """Texts that differ only in letter case, width or a last point may be meant as one, or not."""
     seen: dict[str, str] = {}
     for name in names:
-        if (twin := seen.setdefault(re.sub(r"[.,]0+$", "", name.casefold()), name)) != name:
-            logger.warning("The labels %r and %r count as two classes. If they are one, spell them alike.", twin, name)
-    return np.fromiter(map(index.__getitem__, labels), np.int32, len(labels)), names
+        key = re.sub(r"[.,]0*$", "", unicodedata.normalize("NFKC", name).casefold())
+        if (twin := seen.setdefault(key, name)) != name:
+            logger.warning("%r and %r count as two %s. If they are one, spell them alike.", twin, name, kind)
 
 
 def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:

@@ -47,7 +47,8 @@ def choose_columns(table: Table, options: DataOptions) -> DataOptions:
     parts = [example, label, *positions, *filter(None, [split])]
     keys = [table.find(name) or table.column(name).name for name in parts]
     features = options.feature_columns
-    features = tuple(name for name in table.header if name not in keys) if features is None else features
+    if features is None:  # sorted, so that the order of the columns changes nothing
+        features = tuple(sorted((name for name in table.header if name not in keys), key=key_of))
     if len(set(keys)) < len(keys) or {table.find(name) for name in features} & set(keys[:2]):
         raise UsageError(f"A column has one purpose, but one is named twice among {some([*parts, *features], 30)}.")
     for name in options.category_columns or ():

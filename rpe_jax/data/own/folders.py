@@ -31,7 +31,7 @@ def read_folder(root: Path, reading: Reading, trained: Trained | None, patch_siz
     top = search.inner(root)
     splits = {folder: role for folder in search.folders(top) if (role := _split_of(folder)) is not None}
     if not any(map(search.folders, splits)):  # a class may be called train
-        if splits and len(splits) == len(search.folders(top)):
+        if splits and all(role_of(folder.name) is not None for folder in search.folders(top)):
             raise UsageError(f"The splits in {top} have no folders for their classes. {_LAYOUT}")
         splits = {}
     elif strays := [folder for folder in search.folders(top) if folder not in splits and any(search.under(folder))]:
@@ -44,6 +44,7 @@ def read_folder(root: Path, reading: Reading, trained: Trained | None, patch_siz
 
     paths, stamps, groups, loose = [], [], [], list(search.pictures(top)) if splits else []
     for split, role in sorted((splits or {top: TRAIN}).items(), key=lambda item: item[1]):
+        split = search.inner(split) if splits else split
         loose += search.pictures(split)
         for folder in search.folders(split):
             before = len(paths)
@@ -57,6 +58,14 @@ def read_folder(root: Path, reading: Reading, trained: Trained | None, patch_siz
     if not paths:
         raise UsageError(f"{root} has {'no folders for classes' if loose else 'no pictures: it is empty'}. {_LAYOUT}")
     search.report()
+    inner = [[each.name for each in search.folders(folder)] for folder in ([] if splits else search.folders(top))]
+    if inner[1:] and inner[0][1:] and inner.count(inner[0]) == len(inner):
+        logger.warning(
+            "Each class in %s has the same subfolders, %s. If those are the classes, call the folders above them "
+            "train, val and test.",
+            top,
+            some(inner[0]),
+        )
     if loose:
         logger.warning("Pictures that are in no class's folder are left out: %s.", some(e.path for e in loose))
 
@@ -85,8 +94,9 @@ def file_stamp(path: str) -> int:
 
 
 def _split_of(folder: Path) -> int | None:
-    """The role of a folder such as Train, test_set or seg_val."""
-    roles = {role_of(word) for word in re.split(r"[\W_]+", folder.name)} - {None}
+    """The role of a folder such as Train, testset, TrainingData or seg_val2017."""
+    words = re.split(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])|(?:set|data)$", folder.name)
+    roles = {role_of(word) for word in words} - {None}
     return roles.pop() if len(roles) == 1 else None
 
 

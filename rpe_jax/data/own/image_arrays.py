@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from rpe_jax.data.moments import row_blocks
 from rpe_jax.data.options import Reading, Trained
 from rpe_jax.data.own import limits
 from rpe_jax.data.own.pictures import Shape, fitted
+
+logger = logging.getLogger("rpe_jax")
 
 
 def images_of(
@@ -40,6 +43,13 @@ def images_of(
             raise UsageError(f"The images of {place} have more than the limit of {limits.PIXELS:,} pixels each.")
         require_finite(Split(part, np.zeros(len(part), int)), place)
     images = LazyRows.of(Joined(list(arrays.values())), convert=convert)
+    if trained is None and max(images.shape[1:3]) > 20 * min(images.shape[1:3]):
+        logger.warning(
+            "The inputs of %s are read as images of %d x %d pixels. If they are points, give their coordinates as "
+            "positions, [examples, tokens, coordinates], and anything else as features.",
+            place,
+            *images.shape[1:3],
+        )
     if trained is not None:
         images = as_trained(images, trained, place, from_files=False)
     return images, [len(array) for array in arrays.values()], reading.resolved(channel_axis=axis)
@@ -51,6 +61,10 @@ def _batch(part: dict[str, Any], place: str, trained: Trained | None) -> Any:
     images = part["inputs"]
     if trained is not None and "labels" not in part:
         height, width, channels = trained.shape
+        if images.ndim == 2 and images.shape[1] == height * width * channels and images.shape != (height, width):
+            raise UsageError(
+                f"The images of {place} are flattened. Reshape them to [examples, *{list(trained.shape)}]."
+            )
         single = images.ndim == 2 or images.shape in (trained.shape, (channels, height, width))
         images = np.asarray(images)[None] if single or (images.ndim, images.shape[-1:]) == (3, (channels,)) else images
     if images.ndim not in (3, 4) or 0 in images.shape or images.dtype.kind not in "buif":
@@ -97,7 +111,7 @@ def with_scale(reading: Reading, images: Any, channels: int | None = None) -> Re
         return reading
     low, high = value_range(LazyRows.of(images, convert=lambda rows: rows[..., :channels]))
     white = None if low < 0 or high > 255 else 1.0 if high <= 1 else 255.0 if high > 127 else None
-    return dataclasses.replace(reading, floats=True, white=white)
+    return dataclasses.replace(reading, floats=True, white=white, span=(low, high))
 
 
 def as_trained(images: LazyRows, trained: Trained, place: str, *, from_files: bool) -> LazyRows:
@@ -120,6 +134,13 @@ def as_trained(images: LazyRows, trained: Trained, place: str, *, from_files: bo
             raise UsageError(
                 f"This run was trained on values from 0 to {reading.white:g}, but those of {place} run from {low:g} "
                 f"to {high:g}. Scale them as the training images were."
+            )
+    elif reading.span is not None:
+        (low, high), (least, most) = value_range(images), reading.span
+        if max(least - low, high - most) > 10 * (most - least):
+            raise UsageError(
+                f"This run was trained on values from {least:g} to {most:g}, but those of {place} run from {low:g} to "
+                f"{high:g}. Scale them as the training images were."
             )
     shape = Shape((trained.shape[0], trained.shape[1]), reading.kernel, reading.crop)
     return LazyRows.of(images, convert=functools.partial(_resized, shape=shape, scale=scale))

@@ -23,6 +23,10 @@ def dataset_of(
 def named_arrays(**given: Any) -> dict[str, np.ndarray]:
     """Lists of examples with different lengths are joined, and their lengths noted."""
     arrays = {kind: value for kind, value in given.items() if value is not None}
+    if masked := [kind for kind, value in arrays.items() if np.ma.is_masked(value)]:
+        raise UsageError(
+            f"The {masked[0]} are a masked array. Give plain ones, and for tokens a mask that is False at padding."
+        )
     if isinstance(positions := arrays.get("positions"), list | tuple) and "mask" not in arrays and positions:
         lengths = [np.shape(each)[:1] for each in positions]
         if len(set(lengths)) > 1:

@@ -19,9 +19,11 @@ def _pattern(mark: str, other: str) -> re.Pattern[str]:
 
 _POINT, _COMMA = _pattern(".", ","), _pattern(",", ".")
 _PLAIN = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
+_PLAIN |= {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)}  # full-width signs and digits
 _READ = {"point": str.maketrans("", "", ", '"), "comma": str.maketrans(",", ".", ". '")}
 _NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)|n/a|#n/a|#[\w/]+[!?]|null", re.IGNORECASE)
-_WITH_UNIT = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,' ]*(\s?[^\w\s]\w?|\s[^\W\d]{1,4}|[^\W\d]{1,2})?")
+# A number before a unit, or one with decimals after a word such as EUR. A name such as sensor 2 is neither.
+_WITH_UNIT = re.compile(r"\W{0,3}\d[\d.,' ]*\D{0,10}[23]?|\D{1,5}\d[\d.,' ]*[.,]\d+")
 
 
 def _cells(column: Column) -> Iterator[str]:
@@ -41,7 +43,7 @@ def holds_numbers(column: Column) -> bool:
     return 2 * sum(bool(_WITH_UNIT.fullmatch(cell) or _NOT_FINITE.fullmatch(cell)) for cell in distinct) > len(distinct)
 
 
-def shown_mark(column: Column, mend: str) -> Mark | None:
+def shown_mark(column: Column, given: Mark | None, mend: str) -> Mark | None:
     """The decimal mark that some cell proves. Every cell must be a number."""
     proofs: dict[Mark, int] = {}
     for index, cell in enumerate(_cells(column)):
@@ -50,6 +52,8 @@ def shown_mark(column: Column, mend: str) -> Mark | None:
             if _NOT_FINITE.fullmatch(cell):
                 raise column.fault(index, "is NaN, infinite or missing. Fill in a number, or remove the row.")
             raise column.fault(index, f"is not a plain number. {mend}")
+        if given and not (point if given == "point" else comma):
+            raise column.fault(index, f"does not have the decimal {given} that was asked for.")
         if not (point and comma):
             proofs.setdefault("point" if point else "comma", index)
     if len(proofs) > 1:

@@ -1,5 +1,6 @@
 """A CSV file as people save it: its separator, its header, and its cells as text."""
 
+import codecs
 import collections
 import csv
 import dataclasses
@@ -113,6 +114,7 @@ def _text(path: Path, text_encoding: str | None) -> str:
     legacy = text_encoding or "cp1252"
     try:
         b" ".decode(legacy, "ignore")
+        legacy = codecs.lookup(legacy).name
     except LookupError:
         raise UsageError(f"{legacy!r} is not a text encoding. Examples are cp1250, cp1251 and shift_jis.") from None
     with open_data(path) as file:
@@ -120,7 +122,7 @@ def _text(path: Path, text_encoding: str | None) -> str:
             raise too_large(path)
     decoded = UnicodeDammit(content, user_encodings=["utf-8", legacy])
     text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
-    if "\0" in text or not (used.startswith("utf") or used == legacy.lower()):
+    if "\0" in text or not (used.startswith("utf") or codecs.lookup(used).name == legacy):
         raise UsageError(
             f"{path} is not a folder, an .npz file, or CSV text in Unicode or {legacy}. If it is CSV, save it as "
             "UTF-8, or name its encoding with --text-encoding."

@@ -9,14 +9,15 @@ import numpy as np
 from rpe_jax._errors import UsageError
 from rpe_jax.data.options import Reading, Trained
 from rpe_jax.data.own import limits
-from rpe_jax.data.own.collection import Collection, classes_of, natural_order, role_of, some
+from rpe_jax.data.own.collection import Collection, classes_of, natural_order, role_of, some, warn_of_twins
 from rpe_jax.data.own.columns import choose_columns, expected_columns
-from rpe_jax.data.own.dates import as_dates, is_date
-from rpe_jax.data.own.numbers import Mark, as_numbers, holds_numbers, is_number, shown_mark
+from rpe_jax.data.own.dates import as_dates, holds_dates, is_date
+from rpe_jax.data.own.numbers import Mark, as_numbers, holds_numbers, shown_mark
 from rpe_jax.data.own.table import Column, Table, key_of, read_table
 from rpe_jax.data.own.tokens import Tokens, require_lengths
 
 logger = logging.getLogger("rpe_jax")
+_DATE_HINT = "Write a position as a number, or as a date such as 2024-12-31 23:59:59."
 
 
 def read_token_table(path: Path, reading: Reading, trained: Trained | None, *, labelled: bool = True) -> Collection:
@@ -68,8 +69,7 @@ def _values(table: Table, reading: Reading, *, new: bool) -> tuple[np.ndarray, l
     options, dates, categories = reading.options, list(reading.dates), dict(reading.categories)
     places, features = options.position_columns or (), options.feature_columns or ()
     for name in () if new else places:
-        sample = table.column(name).cells[:101]
-        dates += [name] if 2 * sum(is_date(cell) and not is_number(cell) for cell in sample) > len(sample) else []
+        dates += [name] if holds_dates(table.column(name)) else []
     for name in () if new else features:
         column = table.column(name)
         if key_of(name) in map(key_of, options.category_columns or ()) or not holds_numbers(column):
@@ -77,17 +77,20 @@ def _values(table: Table, reading: Reading, *, new: bool) -> tuple[np.ndarray, l
 
     mend = "Mend it or, if the column's values are categories, name it with --category-columns when training."
     marks: dict[str, Mark | None] = {
-        name: shown_mark(table.column(name), "Mend it.") for name in places if name not in dates
+        name: shown_mark(table.column(name), options.decimal, _DATE_HINT) for name in places if name not in dates
     }
-    marks |= {name: shown_mark(table.column(name), mend) for name in features if name not in categories}
+    marks |= {
+        name: shown_mark(table.column(name), options.decimal, mend) for name in features if name not in categories
+    }
     shown: set[Mark] = {mark for mark in marks.values() if mark}
-    mark: Mark | None = shown.pop() if len(shown) == 1 else options.decimal
-    date_order = options.date_order
+    alike = table.separator == reading.separator
+    mark: Mark | None = options.decimal or (shown.pop() if len(shown) == 1 else reading.decimal if alike else None)
+    date_order = reading.date_order if alike else None
 
     coordinates = []
     for name in places:
         if name in dates:
-            values, date_order = as_dates(table.column(name), date_order)
+            values, date_order = as_dates(table.column(name), options.date_order, date_order)
         else:
             values = as_numbers(table.column(name), marks[name] or mark, table.separator, exact=True)
         coordinates.append(values)
@@ -104,7 +107,7 @@ def _values(table: Table, reading: Reading, *, new: bool) -> tuple[np.ndarray, l
         for name in features
     ]
     reading = dataclasses.replace(reading, dates=tuple(dates), categories=categories)
-    reading = reading.resolved(decimal=mark, date_order=date_order)
+    reading = dataclasses.replace(reading, separator=table.separator, decimal=mark, date_order=date_order)
     return np.hstack([np.zeros((len(table.rows), 0)), *blocks]), coordinates, reading
 
 
@@ -115,6 +118,7 @@ def _categories(column: Column, *, chosen: bool) -> list[str]:
         raise column.fault(0, f"is a date, which can only be a position. {leave}, or add it to --position-columns.")
     if len(values) > limits.CATEGORIES:
         raise column.fault(0, f"is one of {len(values):,} texts, and the limit is {limits.CATEGORIES:,}. {leave}.")
+    warn_of_twins(values, f"values of {column.name!r}")
     logger.info("The column %r becomes a feature for each of its values: %s.", column.name, some(map(repr, values)))
     return values
 

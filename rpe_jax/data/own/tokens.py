@@ -37,6 +37,8 @@ class Tokens:
         firsts, offsets, starts = np.cumsum(lengths) - lengths, [], []
         for values in coordinates:
             values = values.astype({"u": "i8", "i": "i8", "b": "i8", "f": "f8"}.get(values.dtype.kind, values.dtype))
+            if values.dtype.kind in "Mm" and np.datetime_data(values.dtype)[0] in ("Y", "M"):
+                values = values.astype(f"{values.dtype.kind}8[s]")
             offsets.append(_as_float(values - values[firsts].repeat(lengths)))
             starts.append(_as_float(values[firsts]))
         order = np.lexsort((offsets[0], firsts.repeat(lengths))) if len(offsets) == 1 else slice(None)

@@ -94,8 +94,8 @@ def test_mixed_sizes_get_one_that_is_stated(tmp_path, caplog):
     ("splits", "sizes"),
     [
         ({"TRAIN": 10, "Val": 2, "Testing": 3}, (20, 4, 6)),
-        ({"seg_train": 10, "seg_test": 3}, (18, 2, 6)),
-        ({"train": 10, "valid": 2}, (18, 2, 4)),
+        ({"seg_train/seg_train": 10, "testset": 3}, (18, 2, 6)),
+        ({"TrainingData": 10, "val2017": 2}, (18, 2, 4)),
         ({"train": 10}, (14, 2, 4)),
     ],
 )
@@ -108,8 +108,8 @@ def test_splits_that_are_given_are_kept(tmp_path, splits, sizes):
 
 
 def test_a_class_may_be_called_train_and_may_be_rare(tmp_path):
-    data = load_dataset(write_pictures(tmp_path / "data", {"10": 9, "9": 1, "train": 9}), test_fraction=0.8)
-    assert data.class_names == ("9", "10", "train") and set(data.train.labels) == {0, 1, 2}
+    data = load_dataset(write_pictures(tmp_path / "data", {"10": 9, "9": 1, "freight train": 9}), test_fraction=0.8)
+    assert data.class_names == ("9", "10", "freight train") and set(data.train.labels) == {0, 1, 2}
 
 
 def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch, cache):

@@ -6,6 +6,8 @@ import pytest
 
 from rpe_jax import UsageError
 from rpe_jax.data import load_dataset
+from rpe_jax.data.options import Trained
+from rpe_jax.data.own.paths import read_path
 from tests.data.own.samples import as_csv, events
 
 ROWS = events(20)
@@ -51,15 +53,15 @@ def test_the_values_are_those_of_the_file(load):
         "Events, exported 2024;;\nlabel\n\n" + CLEAN,
         as_csv(ROWS, (" ID", "Time ", "KIND", "Value", "Label"), " , "),
         as_csv([(n, *row) for n, row in enumerate(ROWS)], ("", "id", "time", "kind", "value", "label")),
-        as_csv(ROWS[::-1]),
+        as_csv([row[::-1] for row in ROWS[::-1]], ("label", "value", "kind", "time", "id")),
         as_csv(ROWS[:9]) + as_csv(ROWS[9:]),
         as_csv([(r[0], f'"{r[1]:,}"', *r[2:]) for r in ROWS]),
         gzip.compress(CLEAN.encode()),
         dated("%Y-%m-%d %H:%M:%S.%f"),
         dated("%Y-%m-%dT%H:%M:%S.%f%z", hours=2),
         dated("%d.%m.%Y %H:%M:%S,%f"),
-        dated("%d/%m/%y %H:%M:%S.%f"),
-        dated("%m/%d/%Y %I:%M:%S.%f %p"),
+        dated("%d/%m/%Y %H:%M:%S.%f GMT%z", hours=-3),
+        dated("%m/%d/%y %I:%M:%S.%f %p"),
         dated("%d %b %Y %H:%M:%S.%f"),
     ],
     ids=range(20),
@@ -108,7 +110,11 @@ def test_what_is_open_is_settled_by_an_option(load):
         (small("1e99", "1"), "too large for float32"),
         (small("2024-01-01"), "row 3, column 'value': .* is a date, which can only be a position"),
         (small("01/02/2024", column="time"), "row 3, column 'time': .*--date-order"),
-        (small("13/02/2024", "02/13/2024", column="time"), "row 4, .* is month-first, but row 3"),
+        (small("13/02/2024", "02/13/2024", column="time"), "row 4, .* is not day-first, as row 3 is"),
+        (small("24/01/30", column="time"), "--date-order day-first or year-first"),
+        (small("2024-01-05 10-10-00", column="time"), "row 3, .* Write a position as"),
+        (small("59:50", "1:00:10", column="time"), "row 4, .* is not a time like '59:50'"),
+        (small("12.5 km/h", "EUR 3.10"), "row 3, column 'value': .* is not a plain number"),
         (small("2024-02-30", column="time"), "row 3, .* is not a date"),
         (small("2024-02-03", "2024-02-03", "now", column="time"), "row 5, .*'now' is not a date"),
         (small("2024-02-03 10:00Z", "2024-02-03 10:00", column="time"), "row 4, .* has no time zone"),
@@ -123,11 +129,36 @@ def test_what_is_open_is_settled_by_an_option(load):
         ("\n\n", "is empty"),
         (bytes(range(256)), "is not a folder, an .npz file, or CSV"),
     ],
-    ids=range(25),
+    ids=range(29),
 )
 def test_a_fault_is_named_with_its_row_and_column(load, text, message):
     with pytest.raises(UsageError, match=message):
         load(text)
+
+
+def test_a_cell_may_not_contradict_an_option(load):
+    with pytest.raises(UsageError, match=r"row 4, .*'1,25' does not have the decimal point"):
+        load(small("1.250", "1,25"), decimal="point")
+    with pytest.raises(UsageError, match=r"row 4, .* is not month-first, as was asked for"):
+        load(small("01/02/2024", "13/01/2024", column="time"), date_order="month-first")
+
+
+@pytest.mark.parametrize("cell", ["20240201", "24/02/01", "2024/2/1", "Feb 1, 2024", "2024-02-01 02:00 UTC+02:00"])
+def test_other_ways_to_write_a_day(load, cell):
+    data = load(small(cell, column="time"), date_order="year-first", position_origin="zero", position_unit=86400)
+    assert data.train.positions[0, 0, 0] == (datetime.date(2024, 2, 1) - datetime.date(1970, 1, 1)).days
+
+
+def test_a_new_file_inherits_the_decimal_mark_only_with_the_separator(load, tmp_path):
+    reading = load(small("0,5", "1")).reading
+    for separator, expected in (";", 1250), (",", 1.25):
+        (tmp_path / "new.csv").write_text(small("1.250", separator=separator))
+        assert read_path(tmp_path / "new.csv", reading, Trained(reading, (1, 1), 1)).inputs.features[0, 0] == expected
+
+
+def test_texts_that_may_be_one_are_pointed_out(load, caplog):
+    assert load(small("On", "on.", "off")).train.inputs.shape[-1] == 3
+    assert "'On' and 'on.' count as two values of 'value'" in caplog.text
 
 
 def test_large_features_keep_their_resolution(load):
