@@ -19,6 +19,8 @@ class Arguments:
     """The file to write. The class names go beside it, with .json added to its name."""
     platforms: tuple[str, ...] = ("cpu", "cuda")
     """Where it can run, of cpu, cuda, rocm and tpu."""
+    resolution: str | None = None
+    """The HEIGHTxWIDTH of the images that the file takes, and resizes. Default: the run's own, before any crop."""
     tokens: int | None = None
     """For token data, how many each example has or is padded to. Default: as in training."""
     encoding: str | None = None
@@ -29,7 +31,7 @@ class Arguments:
 
 def run(arguments: Arguments) -> int:
     prepare_jax()
-    options = {name: getattr(arguments, name) for name in ("platforms", "tokens", "encoding")}
+    options = {name: getattr(arguments, name) for name in ("platforms", "resolution", "tokens", "encoding")}
     record = export_run(arguments.run, arguments.out, **options)
     if arguments.json:
         print_json(record)

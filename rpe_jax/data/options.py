@@ -132,3 +132,4 @@ class Trained(NamedTuple):
     reading: Reading
     shape: tuple[int, ...]
     coords: int | None
+    depth: bool = False  # whether the last channel of its images is depth

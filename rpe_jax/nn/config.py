@@ -138,6 +138,8 @@ class ModelConfig:
             used.rotation_gain != 1 or ("rotate" in used.hooks and any(p._reads_queries for p in inside))
         ):
             raise UsageError(f"A gate cannot switch {used} off and keep it relative. Leave out YaRN scaling, and shaw.")
+        if self.gated and any(getattr(part, "causal", False) for part in inside):
+            raise UsageError(f"A gate cannot switch the causal mask of {used} on by degrees. Leave causal out.")
         if self.fades_table and not ("embed" in used.hooks and inside):
             raise UsageError("Fading the table out needs an encoding that takes its place. Add one, such as cayley.")
         if not self.depth_channel:

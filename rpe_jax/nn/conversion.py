@@ -77,14 +77,17 @@ def add_encoding(model: VisionTransformer, spec: str | Encoding, *, rngs: nnx.Rn
 
 
 def with_encoding(config: ModelConfig, spec: str | Encoding) -> dict[str, Any]:
-    """The options that add a gated encoding. Naming the kind of table that the model has adds nothing."""
+    """The options that add a gated encoding. Naming the input encoding that the model has adds nothing."""
     own = encoding(config.encoding)
-    kinds = {type(part) for part in parts_of(own)}
-    added = join([part for part in parts_of(encoding(spec)) if not (type(part) in kinds and part.hooks == {"embed"})])
+    tables = [each for part in parts_of(own) if part.hooks == {"embed"} for each in (part, type(part)())]
+    added = join([part for part in parts_of(encoding(spec)) if part not in tables])
     if "embed" in added.hooks:
         raise UsageError(f"{added} acts on the input, so adding it would change the outputs. Add a rotation or a bias.")
     if added.hooks and own.hooks - {"embed"}:
         raise UsageError(f"This model has {own} in its attention already. An encoding is added to one that has none.")
+    for mixer, _ in config.blocks if "rotate" in added.hooks else ():
+        if mixer.name == "gla" or not mixer.cls.isotropic:  # one ties its decays under a rotation, and one sees P
+            raise UsageError(f"A rotation would change the outputs of {mixer.name} blocks even with its gates closed.")
     return {"encoding": join([own, added]), "gated": True} if added.hooks else {}
 
 
@@ -98,9 +101,12 @@ def add_depth(model: VisionTransformer) -> VisionTransformer:
         raise UsageError("This model has a depth channel already.")
     deep = _rebuilt(model, dataclasses.replace(config, depth_channel=True, in_channels=config.in_channels + 1))
     weights, shapes = weights_of(model), {path: value.shape for path, value in weights_of(deep).items()}
-    for path, value in weights.items():
-        if value.shape[-1:] == (2,) and shapes.get(path) == (*value.shape[:-1], 3):
-            weights[path] = jnp.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, 1)])
+    closed = config.gated and not any(value for path, value in weights.items() if path[-1] == "gate")
+    for path in [path for path, value in weights.items() if shapes.get(path, value.shape) != value.shape]:
+        value = weights.pop(path)
+        sides = list(zip(value.shape, shapes[path], strict=True))
+        if not closed:  # else nothing depends on it yet, and it starts afresh
+            weights[path] = jnp.pad(value, [(0, int(pair == (2, 3))) for pair in sides])
     fits = all(shapes.get(path) == value.shape for path, value in weights.items())
     if fits:
         set_weights(deep, weights)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, UsageWarning
+from rpe_jax._fields import checked_value
 from rpe_jax._sizes import parse_resolution
 from rpe_jax.data.own.pictures import Shape, Unreadable, as_grey, decode, quietly
 from rpe_jax.nn import ModelConfig
@@ -70,14 +72,16 @@ class PretrainedInfo:
 
 def pretrained_info(name_or_folder: str | os.PathLike[str]) -> PretrainedInfo:
     """Read a checkpoint's configuration. The name is as for `load_pretrained`, and no weights are downloaded."""
-    name = os.fspath(name_or_folder)
+    name = checked_value("name_or_folder", name_or_folder, str)
     if (stored := fetch_json(name, "config.json")) is None:
         raise UsageError(f"{name} has no config.json. Name a model in Transformers' format.")
     if (kind := stored.get("model_type")) not in tuple(_KINDS):
         raise UsageError(f"{name} has the model type {kind!r}. Only vit and dinov2 checkpoints of Transformers load.")
     try:
         return _described(name, _DEFAULTS | _KINDS[kind] | stored, fetch_json(name, "preprocessor_config.json"))
-    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+    except UsageError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise UsageError(f"The configuration of {name} has a value missing or of the wrong kind ({error}).") from error
 
 
@@ -121,7 +125,13 @@ def _preprocessing(processor: dict[str, Any], config: ModelConfig, dino: bool) -
     if processor.get("do_center_crop") and processor.get("crop_size"):
         whole, size = size, _size(processor["crop_size"])
         crop = min(1.0, size[0] / whole[0])
-    kernel = "bicubic" if processor.get("resample", 3 if dino else 2) == 3 else "bilinear"
+        if crop < 1 and "shortest_edge" not in str(processor.get("size")):
+            warnings.warn(
+                "This checkpoint stretches pictures before its crop. Here they keep their shape.", UsageWarning, 4
+            )
+    kernel = "bilinear" if (resample := processor.get("resample", 3 if dino else 2)) == 2 else "bicubic"
+    if resample not in (2, 3):
+        warnings.warn(f"This checkpoint resizes with Pillow's filter {resample}. Here it is bicubic.", UsageWarning, 4)
     return {"size": size, "mean": mean, "std": std, "kernel": kernel, "crop": crop}
 
 

@@ -36,7 +36,9 @@ def fetch(name: str, file: str) -> Path | None:
             raise _unknown(name) from error
         if _known_absent(model, file, revision or None):
             return None
-        raise UsageError(f"{file} of {name} is not in the cache, and the Hub cannot be reached. {_OFFLINE}") from error
+        raise UsageError(
+            f"There is no folder {name}, its {file} is not in the cache, and the Hub cannot be reached. {_OFFLINE}"
+        ) from error
     except errors.EntryNotFoundError:
         return None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from rpe_jax._errors import require_choice
+from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.encodings import Encoding
 from rpe_jax.functional.resize import resize_rows
 from rpe_jax.nn import ModelConfig, VisionTransformer
@@ -40,6 +40,8 @@ def load_pretrained(
     """
     for option in options:
         require_choice("option of load_pretrained", option, OPTIONS)
+    if not isinstance(rngs, nnx.Rngs | None):
+        raise UsageError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0); got {rngs!r}.")
     info = pretrained_info(name_or_folder)
     model = VisionTransformer(adapted_config(info, encoding, options), rngs=nnx.Rngs(0) if rngs is None else rngs)
     fill(model, os.fspath(name_or_folder), info, head="num_classes" not in options)

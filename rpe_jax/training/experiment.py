@@ -101,7 +101,7 @@ def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> d
         loop = _compiled(Loop(plan, dataset, folder, mesh))
         record = plan.to_json() | {
             "requested": requested_options(config),
-            "reading": reading_record(dataset),
+            "reading": reading_record(dataset, depth=plan.model.depth_channel),
             "versions": _versions(),
         }
         from_leader(lambda: folder.write_config(record) if folder.config() is None else None)

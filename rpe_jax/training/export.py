@@ -12,6 +12,8 @@ import numpy as np
 
 from rpe_jax._errors import UsageError, require_at_least, require_choice
 from rpe_jax._files import as_stored, write_atomically
+from rpe_jax._sizes import parse_resolution
+from rpe_jax.training.batches import Preprocessing
 from rpe_jax.training.evaluator import folded_once
 from rpe_jax.training.stored import StoredRun, open_run
 
@@ -24,10 +26,11 @@ def export_run(
     out: str | os.PathLike[str],
     *,
     platforms: Sequence[str] = ("cpu", "cuda"),
+    resolution: str | int | tuple[int, int] | None = None,
     tokens: int | None = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
-    """Write a function from stored inputs to logits, for any batch size, with resizing and normalisation included.
+    """Write a function from raw inputs to logits, for any batch size, with resizing and normalisation included.
 
     P is folded into the weights, or stored where it cannot fold. The class names and the inputs' description go to
     `OUT.json`, and are returned.
@@ -36,6 +39,7 @@ def export_run(
         run_folder: the folder that training wrote.
         out: the file to write.
         platforms: where it can run, of "cpu", "cuda", "rocm" and "tpu".
+        resolution: the size of the images that the file takes. By default the run's own, before any crop.
         tokens: for token data, how many each example has or is padded to. By default as in training.
         encoding: as for `load_model`.
     """
@@ -50,9 +54,19 @@ def export_run(
     sidecar = path.with_name(path.name + ".json")
     if {path.resolve(), sidecar.resolve()} & {each.resolve() for each in stored}:
         raise UsageError(f"{path} would replace one of the run's own files. Choose another name.")
-    arguments, model = _arguments(run, tokens), folded_once(run.model)
+    arguments, model = _arguments(run, resolution, tokens), folded_once(run.model)
     if sum(leaf.nbytes for leaf in jax.tree.leaves(model)) > _MOST_BYTES:
         raise UsageError("A jax.export file holds at most 2 GB, and this model's weights take more.")
+
+    if run.plan.model.dtype != "float32" and jax.default_backend() != "cpu" and platforms != ("cuda",):
+        raise UsageError(
+            "Beside a GPU, this run's attention would need cuDNN. Set JAX_PLATFORMS=cpu, or export for cuda alone."
+        )
+    # This is what reading a picture file does, but for its rounding to bytes.
+    as_read = Preprocessing(mean=(0.0,), std=(1.0,), kernel=run.reading.kernel, crop=run.reading.crop)
+    if "images" in arguments:
+        height, width, _ = run.plan.dataset.input_shape
+        as_read = dataclasses.replace(as_read, resolution=(height, width))
 
     # The model is traced for one example, so none of its code meets a symbolic size.
     def one(*example: jax.Array) -> jax.Array:
@@ -60,7 +74,7 @@ def export_run(
         positions, mask = (*others, None, None)[:2]
         # What depends on the weights alone, such as a P that cannot fold, is computed now and stored.
         with jax.ensure_compile_time_eval():
-            return model(run.plan.preprocessing(inputs), positions, mask=mask)[0]
+            return model(run.plan.preprocessing(as_read.resized(inputs)), positions, mask=mask)[0]
 
     (batch,) = jax.export.symbolic_shape("batch")
     shapes = [jax.ShapeDtypeStruct((batch, *shape), dtype) for shape, dtype in arguments.values()]
@@ -82,24 +96,27 @@ def export_run(
     return as_stored(record)
 
 
-def _arguments(run: StoredRun, tokens: int | None) -> dict[str, tuple[tuple[int, ...], Any]]:
+def _arguments(run: StoredRun, resolution: object, tokens: int | None) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The shape and type of each of one example's arrays."""
     shape, config = run.plan.dataset.input_shape, run.plan.model
     require_at_least(1, tokens=tokens)
     if config.coords is None:
         if tokens is not None:
             raise UsageError("tokens is for token data, but this run takes images. Leave it out.")
-        return {"images": (shape, np.float32 if run.reading.floats else np.uint8)}
+        size = parse_resolution(resolution or [round(side / (run.reading.crop or 1)) for side in shape[:2]])
+        return {"images": ((*size, shape[2]), np.float32 if run.reading.floats else np.uint8)}
+    if resolution is not None:
+        raise UsageError("A resolution applies to images, but this run's data is tokens.")
     count = tokens or shape[0]
     arguments = {"features": ((count, shape[1]), np.float32), "positions": ((count, config.coords), np.float32)}
     return arguments | ({"mask": ((count,), np.bool_)} if config.takes_padding else {})
 
 
 def _before_the_file(run: StoredRun) -> dict[str, Any]:
-    """The steps that are left to the caller: decoding pictures, or those that need more than float32."""
+    """The scale of the pixels or, for tokens, the steps that need more than float32 and are left to the caller."""
     reading = dataclasses.asdict(run.reading)
     if run.plan.model.coords is None:
-        return {name: reading[name] for name in ("white", "kernel", "crop")}
+        return {"white": run.reading.white, "depth_channel": run.plan.model.depth_channel}
     options = ("position_columns", "feature_columns", "position_unit", "position_origin")
     kept = {name: reading[name] for name in ("dates", "categories", "centres", "offsets_as_features")}
     return {name: reading["options"][name] for name in options} | kept

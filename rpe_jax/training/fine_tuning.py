@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from rpe_jax._errors import UsageError
+from rpe_jax._sizes import suitable_size
 from rpe_jax.data import Dataset
 from rpe_jax.data.own.image_arrays import with_scale
 from rpe_jax.encodings import Encoding
@@ -78,9 +79,15 @@ def model_and_preprocessing(
             f"This pretrained model takes {wanted} channels or grey images, and with --depth-channel {wanted + 1} "
             f"channels, but {dataset.name} has {inputs.shape[-1]}."
         )
-    white = with_scale(dataset.reading, inputs, channels=wanted).white
+    white = with_scale(dataset.reading, inputs, depth=depth).white
     if white is None:
         raise UsageError(f"A pretrained model needs pixels from 0 to 1 or from 0 to 255. Scale {dataset.name} so.")
+    patch = info.config.patch_size
+    if size[0] % patch or size[1] % patch:
+        height, width = suitable_size(*size, patch_size=patch)
+        raise UsageError(
+            f"This model's patch of {patch} pixels must divide the resolution, as it does {height}x{width}."
+        )
     changes = {name: options[name] for name in OPTIONS if name in options}
     model = adapted_config(info, added, changes | {"num_classes": dataset.num_classes, "img_size": size})
     if options.get("tune") == "head" and (model.gated or options.get("fade_table")):

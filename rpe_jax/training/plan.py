@@ -84,7 +84,8 @@ class Plan:
         used = encoding(self.model.encoding)
         if self.augmentation.moves_positions and (used.integer_positions or not used.hooks):
             reason = "needs whole-number positions" if used.hooks else "never reads the positions"
-            raise UsageError(f"Position augmentation cannot apply: {self.encoding} {reason}. Leave it out.")
+            culprit = "the pretrained model's table" if self.pretrained else self.encoding
+            raise UsageError(f"Position augmentation cannot apply: {culprit} {reason}. Leave it out.")
         rescales = self.augmentation.position_rescale != 1 and self.model.attention_radius is not None
         stretches = self.augmentation.position_jitter != 1 and self.model.constrained
         if self.model.stem == "tokens" and (rescales or stretches):

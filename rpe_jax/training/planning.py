@@ -5,7 +5,7 @@ from typing import Any
 
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax._sizes import parse_resolution, small_patch_size, suitable_size
-from rpe_jax.data import Dataset
+from rpe_jax.data import DATASETS, Dataset
 from rpe_jax.encodings import Encoding
 from rpe_jax.encodings.names import resolve_encoding
 from rpe_jax.nn import ModelConfig
@@ -49,6 +49,9 @@ def make_plan(config: ExperimentConfig, dataset: Dataset) -> Plan:
     """Resolve every option."""
     check_names(config)
     given, resolution = requested_options(config), wanted_resolution(config)
+    pictures = dataset.reading.source in DATASETS or dataset.reading.options.resolution is not None
+    if config.depth_channel and pictures:
+        raise UsageError(f"{dataset.name} has no channel of depth. Give RGB-D images as arrays, in an .npz file.")
     if config.pretrained is None or resolution is None:
         options = _with_preset(given, resolution, dataset)
         model = ModelConfig(

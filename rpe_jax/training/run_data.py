@@ -49,11 +49,13 @@ def require_unread(flags: TrainingFlags, dataset: Dataset) -> None:
             raise UsageError(f"{name} is for reading data, but a dataset is given. Pass it where you make that.")
 
 
-def reading_record(dataset: Dataset) -> dict[str, Any]:
+def reading_record(dataset: Dataset, *, depth: bool) -> dict[str, Any]:
     """What `config.json` keeps under "reading"."""
 
     images = dataset.train.positions is None
-    return dataclasses.asdict(with_scale(dataset.reading, dataset.train.inputs) if images else dataset.reading)
+    return dataclasses.asdict(
+        with_scale(dataset.reading, dataset.train.inputs, depth=depth) if images else dataset.reading
+    )
 
 
 @contextlib.contextmanager

@@ -40,7 +40,8 @@ class StoredRun:
         for name in options:
             require_choice("option for new data", name, _OF_NEW_FILES)
         given = dict.fromkeys(_OF_NEW_FILES[:3]) | {name: value for name, value in options.items() if value}
-        return Trained(self.reading.resolved(**given), self.plan.dataset.input_shape, self.plan.model.coords)
+        model = self.plan.model
+        return Trained(self.reading.resolved(**given), self.plan.dataset.input_shape, model.coords, model.depth_channel)
 
     def data(
         self, dataset: Dataset | None, data: Location | None, data_dir: Location | None, options: dict[str, Any]

@@ -39,6 +39,25 @@ def test_depth_is_added_without_a_change_and_can_learn():
         add_depth(random_model(encoding="rope", depth=1))
 
 
+def test_depth_is_added_to_any_closed_encoding():
+    model = random_model(encoding="learned", depth=1)
+    np.testing.assert_allclose(call(add_depth(add_encoding(model, "circulant")), DEEP), call(model, IMAGES), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "spec", "message"),
+    [
+        ({"token_mixer": "gla"}, "cayley", "gla blocks"),
+        ({"token_mixer": "fourier"}, "circulant", "fourier blocks"),
+        ({"positions": "raster"}, "alibi(causal=true)", "causal mask"),
+        ({}, "learned(table=axial)", "acts on the input"),
+    ],
+)
+def test_what_would_change_the_outputs_is_not_added(options, spec, message):
+    with pytest.raises(UsageError, match=message):
+        add_encoding(random_model(encoding="learned", depth=1, **options), spec)
+
+
 def test_a_patchs_mean_depth_is_its_third_coordinate():
     deep = random_model(in_channels=4, depth_channel=True, depth=1)
     tokens = random_model(stem="tokens", in_channels=12, coords=3, depth=1)

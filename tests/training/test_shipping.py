@@ -6,15 +6,16 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from rpe_jax import UsageError, grid_positions
 from rpe_jax.cli import main
 from rpe_jax.data import Dataset
 from rpe_jax.nn.conversion import weights_of
 from rpe_jax.pretrained import load_pretrained
-from rpe_jax.training import ExperimentConfig, evaluate_run, export_run, load_model, run_experiment
+from rpe_jax.training import ExperimentConfig, evaluate_run, export_run, load_model, predict, run_experiment
 from rpe_jax.training.planning import make_plan
-from tests.data.own.samples import clouds
+from tests.data.own.samples import clouds, write_pictures
 from tests.nn.oracle import call
 from tests.pretrained.checkpoints import write_checkpoint
 from tests.training.runs import python, stopping_at
@@ -73,6 +74,18 @@ def test_a_faded_table_leaves_a_relative_model_which_exports(config, tmp_path, c
     with python("-c", script, tmp_path / "model.jax", tmp_path / "images.npy", devices=None) as fresh:
         out, err = fresh.communicate(timeout=120)
     np.testing.assert_allclose(json.loads(out or pytest.fail(err)), logits, atol=1e-4)
+
+
+def test_a_picture_gets_one_answer_as_a_file_as_an_array_and_from_the_export(config, tmp_path):
+    write_pictures(tmp_path / "pets", {"cat": 5, "dog": 5})
+    run_experiment(config(data=tmp_path / "pets", tune="head", learning_rate=0.1))
+    pixels = np.add.outer(np.arange(6), np.arange(6)).astype(np.uint8)[None, ..., None] * 20
+    Image.fromarray(pixels[0, ..., 0]).save(tmp_path / "new.png")
+    (file,), (array,) = (predict(tmp_path / "run", each) for each in (tmp_path / "new.png", pixels))
+    assert array["probability"] == pytest.approx(file["probability"], abs=1e-6)
+    export_run(tmp_path / "run", tmp_path / "model.jax", resolution=6)
+    logits = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes())).call(pixels)
+    assert jax.nn.softmax(logits).max() == pytest.approx(file["probability"], abs=3e-3)
 
 
 def test_a_basis_that_cannot_fold_is_stored(tmp_path):

@@ -105,11 +105,15 @@ def _converted(images: np.ndarray, *, channels_first: bool, dtype: Any) -> np.nd
         return np.ascontiguousarray(images * np.uint8(255) if images.dtype == bool else images, dtype)
 
 
-def with_scale(reading: Reading, images: Any, channels: int | None = None) -> Reading:
-    """Note what a white pixel is in these training images, or in their first channels."""
+def _without_depth(images: Any, depth: bool) -> Any:
+    return LazyRows.of(images, convert=lambda rows: rows[..., :-1]) if depth else images
+
+
+def with_scale(reading: Reading, images: Any, *, depth: bool) -> Reading:
+    """Note what a white pixel is in these training images, so that new ones can be scaled to match."""
     if images.dtype == np.uint8:
         return reading
-    low, high = value_range(LazyRows.of(images, convert=lambda rows: rows[..., :channels]))
+    low, high = value_range(_without_depth(images, depth))
     white = None if low < 0 or high > 255 else 1.0 if high <= 1 else 255.0 if high > 127 else None
     return dataclasses.replace(reading, floats=True, white=white, span=(low, high))
 
@@ -129,25 +133,25 @@ def as_trained(images: LazyRows, trained: Trained, place: str, *, from_files: bo
             )
         scale = reading.white / 255
     elif images.dtype != np.uint8 and reading.white is not None:
-        low, high = value_range(images)
+        low, high = value_range(_without_depth(images, trained.depth))
         if low < -reading.white / 10 or high > 2 * reading.white or 0 < high <= 1 < reading.white:
             raise UsageError(
                 f"This run was trained on values from 0 to {reading.white:g}, but those of {place} run from {low:g} "
                 f"to {high:g}. Scale them as the training images were."
             )
     elif reading.span is not None:
-        (low, high), (least, most) = value_range(images), reading.span
+        (low, high), (least, most) = value_range(_without_depth(images, trained.depth)), reading.span
         if max(least - low, high - most) > 10 * (most - least):
             raise UsageError(
                 f"This run was trained on values from {least:g} to {most:g}, but those of {place} run from {low:g} to "
                 f"{high:g}. Scale them as the training images were."
             )
-    shape = Shape((trained.shape[0], trained.shape[1]), reading.kernel, reading.crop)
+    shape = Shape((trained.shape[0], trained.shape[1]), reading.kernel, None if from_files else reading.crop)
     return LazyRows.of(images, convert=functools.partial(_resized, shape=shape, scale=scale))
 
 
 def _resized(images: np.ndarray, *, shape: Shape, scale: float) -> np.ndarray:
-    if images.shape[1:3] != shape.size:
+    if images.shape[1:3] != shape.size or shape.crop:
         planes = [[np.asarray(fitted(Image.fromarray(p), shape)) for p in np.moveaxis(x, -1, 0)] for x in images]
         images = np.moveaxis(np.array(planes, images.dtype).reshape(len(images), images.shape[-1], *shape.size), 1, -1)
     return images if scale == 1 else images * np.float32(scale)
