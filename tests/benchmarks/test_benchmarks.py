@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import overheads, scaling, steps
+from benchmarks import overheads, pictures, scaling, steps
 from benchmarks.flops import model_flops, product_flops
 from benchmarks.targets import step_targets
 from benchmarks.workload import random_dataset
 from rpe_jax.cli.entry import run_command
+from rpe_jax.data import load_dataset
 from rpe_jax.training import ExperimentConfig, presets
 from rpe_jax.training.devices import make_mesh
 from rpe_jax.training.planning import make_plan
@@ -21,12 +22,12 @@ from rpe_jax.training.timing import time_interleaved
 
 @pytest.fixture
 def tiny_preset(monkeypatch):
-    options = presets.PRESETS["reference"].options("mnist", (28, 28, 1)) | {
+    options = presets.PRESETS["reference"].options(random_dataset("mnist", 1), (28, 28)) | {
         "embed_dim": 16,
         "depth": 1,
         "batch_size": 4,
     }
-    monkeypatch.setitem(presets.PRESETS, "reference", presets.Preset("tiny", lambda name, shape: options))
+    monkeypatch.setitem(presets.PRESETS, "reference", presets.Preset("tiny", lambda dataset, size: options))
 
 
 def test_flops_of_the_reference_model_equal_a_count_by_hand():
@@ -110,6 +111,12 @@ def test_epoch_overhead_adds_its_parts():
 def test_bad_flags_exit_with_2(module, flags, cause, capsys):
     assert run_command("benchmark", module.Arguments, module.run, flags) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_the_picture_benchmark_writes_what_it_counts(tmp_path):
+    pictures._write(tmp_path / "pictures", 105)
+    data = load_dataset(tmp_path / "pictures", validation_fraction=0)
+    assert (len(data.train) + len(data.test), data.num_classes, data.test.inputs.shape[1:]) == (105, 10, (32, 32, 3))
 
 
 def test_scaling_writes_its_plot_and_rows(tmp_path, capsys):

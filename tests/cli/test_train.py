@@ -96,7 +96,7 @@ def test_position_augmentation_changes_training_and_validation_can_be_left_out(t
     result = printed([*tiny.command("run", **options, **moved), "--skip-test"], capfd)
     assert result["test_accuracy"] is result["validation_accuracy"] is None
     run = open_run("run")
-    data = run.load_dataset(tiny.data_dir)
+    data = run.data(None, None, tiny.data_dir, {})
     first = data.train.take(epoch_rows(len(data.train), 10, seed=0, epoch=0)[0])
     plain = run.plan.build_evaluator(run.plan.build_model(), first, make_mesh()).score(first).loss
     assert 1e-5 < abs(run.folder.metrics()[0]["train_loss"] - plain) < 0.1
@@ -169,7 +169,7 @@ def test_the_fallback_is_named_everywhere_and_never_replaces_a_choice(tiny, tmp_
         ({"encoding": "none", "position_shift": 1}, "never reads the positions"),
         ({"encoding": "learned", "share_encoding": True}, "acts in no layer"),
         ({"encoding": "alibi", "rotary_defaults": "base=100"}, "has no rotation"),
-        ({"data": "notes"}, "as --data-dir"),
+        ({"data": "notes"}, "has no pictures"),
         ({"data_dir": "nowhere"}, "does not exist"),
         ({"num_processes": 2}, "go together"),
         ({"data_dir": "cut"}, "train-images"),

@@ -93,7 +93,7 @@ def test_other_folders_and_a_second_process_are_refused(tmp_path):
 
 def test_the_default_data_is_decided_once(tmp_path, monkeypatch, caplog):
     asked, fallback = [], load_dataset("mnist-5k")
-    monkeypatch.setattr("rpe_jax.study.plan.load_dataset", lambda name, **_: asked.append(name) or fallback)
+    monkeypatch.setattr("rpe_jax.study.plan.load_for", lambda flags, name: asked.append(name) or fallback)
     caplog.set_level(logging.INFO)
     plans = [planned(tmp_path, None, encodings=["rope"]) for _ in range(2)]
     assert asked == [None, "mnist-5k"]

@@ -75,7 +75,9 @@ def test_resident_data_and_many_steps_a_dispatch():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_steps_lower_for_cuda_with_its_solver_and_for_the_cpu_without_lapack(dtype, monkeypatch):
     monkeypatch.setattr("rpe_jax.training.evaluator.compile_step", lambda *_: None)
-    monkeypatch.setattr("rpe_jax.training.evaluator._fold", lambda model: model)  # so that the step holds the solve
+    monkeypatch.setattr(
+        "rpe_jax.training.evaluator.folded_once", lambda model: model
+    )  # so that the step holds the solve
     model, rows = build(dtype=dtype), np.zeros((3, 10), np.int32)
     train = trainer(model, Augmentation(), feeding=Feeding(resident=True, steps=3, ahead=2))
     score = Evaluator(model, SPLIT, batch_size=10, preprocessing=PREPROCESSING, mesh=train.mesh)

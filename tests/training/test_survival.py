@@ -158,14 +158,14 @@ def test_a_full_disk_loses_nothing_older(tiny, tmp_path, monkeypatch, capsys):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(tiny, tmp_path, monkeypatch, capsys):
-    run, restore = tiny.copy("stopped", tmp_path), loop.Loop._restore
+    run, restore = tiny.copy("stopped", tmp_path), loop.restore_weights
     before, step = contents(run), saved_steps(run / "checkpoints")[-1]
 
-    def poisoned(self, checkpoint):
+    def poisoned(model, checkpoint):
         checkpoint.params["head.kernel"] = checkpoint.params["head.kernel"] * float("inf")
-        restore(self, checkpoint)
+        restore(model, checkpoint)
 
-    monkeypatch.setattr(loop.Loop, "_restore", poisoned)
+    monkeypatch.setattr(loop, "restore_weights", poisoned)
     assert main(tiny.command(run)) == 1
     assert f"error: The loss is nan at step {step + 1}, so training has stopped" in capsys.readouterr().err
     assert contents(run) == before
