@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data.dataset import Dataset, Split
+from rpe_jax.data.dataset import Dataset
 from rpe_jax.data.moments import row_blocks
+from rpe_jax.data.split import Split
 
 
 def require_learnable(dataset: Dataset) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data.dataset import Split
 from rpe_jax.data.pickled import unpickle_batch
 from rpe_jax.data.reading import check_labels, damaged, open_data
+from rpe_jax.data.split import Split
 
 _BATCHES = (*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin")
 _PICKLED = tuple(name.removesuffix(".bin") for name in _BATCHES)

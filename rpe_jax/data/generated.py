@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, Int
 
-from rpe_jax.data.dataset import Split
+from rpe_jax.data.split import Split
 
 TRAIN_EXAMPLES, TEST_EXAMPLES, CLASSES, TOKENS = 8000, 2000, 4, 8
 ABSOLUTE_GRID, RELATIVE_GRID = (12, 12), (24, 24)

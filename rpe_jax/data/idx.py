@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data.dataset import Split
 from rpe_jax.data.reading import check_labels, damaged, open_data
+from rpe_jax.data.split import Split
 
 IDX_FILES = (
     "train-images-idx3-ubyte",

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from rpe_jax._errors import UsageError, unknown_name
-from rpe_jax.data.dataset import Dataset, Split
+from rpe_jax.data.dataset import Dataset
 from rpe_jax.data.download import DownloadError
 from rpe_jax.data.options import Reading, data_options, require_effect
 from rpe_jax.data.published import Published
 from rpe_jax.data.sources import DATASETS, published_in
+from rpe_jax.data.split import Split
 from rpe_jax.data.stratify import hold_out
 
 logger = logging.getLogger("rpe_jax")

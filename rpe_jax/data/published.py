@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rpe_jax._cache import cache_folder
 from rpe_jax._errors import UsageError
-from rpe_jax.data.dataset import Split
 from rpe_jax.data.download import DownloadError, RemoteFile, download
+from rpe_jax.data.split import Split
 
 logger = logging.getLogger("rpe_jax")
 

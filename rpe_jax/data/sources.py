@@ -7,11 +7,11 @@ from pathlib import Path
 from rpe_jax._errors import UsageError
 from rpe_jax.data import generated
 from rpe_jax.data.cifar import holds_cifar, read_cifar_folder
-from rpe_jax.data.dataset import Split
 from rpe_jax.data.download import RemoteFile
 from rpe_jax.data.idx import IDX_FILES, holds_idx, read_idx_folder
 from rpe_jax.data.mnist_5k import read_mnist_5k
 from rpe_jax.data.published import Published
+from rpe_jax.data.split import Split
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,8 +19,7 @@ from rpe_jax.nn.layers import gelu
 from rpe_jax.nn.model import VisionTransformer
 from rpe_jax.nn.positional import PositionalModule
 from rpe_jax.nn.rational import RationalFunction
-
-Path = tuple[Any, ...]
+from rpe_jax.nn.weights import Path, set_weights, weights_of
 
 
 def convert_to_kat(model: VisionTransformer, **options: Any) -> VisionTransformer:
@@ -142,23 +141,6 @@ def require_model(model: VisionTransformer) -> VisionTransformer:
     if not isinstance(model, VisionTransformer):
         raise UsageError(f"model must be a VisionTransformer, as load_model returns; got a {type(model).__name__}.")
     return model
-
-
-def weights_of(model: nnx.Module) -> dict[Path, jax.Array]:
-    """The parameters, by path."""
-    return {path: variable[...] for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param))}
-
-
-def set_weights(model: nnx.Module, weights: dict[Path, Any]) -> None:
-    """Write copies of these weights into the model, and leave its others."""
-    variables = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
-    for path, value in weights.items():
-        if path not in variables or variables[path].shape != value.shape:
-            raise UsageError(
-                f"The weight {'.'.join(map(str, path))} is not one that this model's options make. Convert the model "
-                "as it was built or loaded, before any folding."
-            )
-        variables[path][...] = jnp.array(value)
 
 
 def _rebuilt(like: VisionTransformer, config: ModelConfig, rngs: nnx.Rngs | None = None) -> VisionTransformer:

@@ -1,5 +1,6 @@
 """A checkpoint's files, from a folder or from the Hugging Face Hub."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -26,6 +27,12 @@ def fetch(name: str, file: str) -> Path | None:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name):
         raise UsageError(f"There is no folder {name}, and it is not a name such as facebook/dinov2-small either.")
     require_extra("huggingface_hub")
+    return _download(name, file)
+
+
+@functools.cache
+def _download(name: str, file: str) -> Path | None:
+    """Once a process, so that a run asks the Hub once, and never sees two versions of a file."""
     from huggingface_hub import errors, hf_hub_download
 
     model, _, revision = name.partition("@")

@@ -11,7 +11,8 @@ from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.encodings import Encoding
 from rpe_jax.functional.resize import resize_rows
 from rpe_jax.nn import ModelConfig, VisionTransformer
-from rpe_jax.nn.conversion import set_weights, weights_of, with_encoding
+from rpe_jax.nn.conversion import with_encoding
+from rpe_jax.nn.weights import set_weights, weights_of
 from rpe_jax.pretrained.description import PretrainedInfo, pretrained_info
 from rpe_jax.pretrained.weights import TABLE_PATH, read_weights
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.nn.conversion import Path
+from rpe_jax.nn.weights import Path
 from rpe_jax.pretrained.description import PretrainedInfo
 from rpe_jax.pretrained.hub import fetch, fetch_json, require_extra
 

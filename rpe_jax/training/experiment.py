@@ -1,7 +1,6 @@
 """A whole run: configuration and data in, a folder out. Running it again resumes it."""
 
 import contextlib
-import dataclasses
 import hashlib
 import json
 import logging
@@ -19,7 +18,7 @@ from rpe_jax._files import as_stored, write_atomically
 from rpe_jax.data import Dataset
 from rpe_jax.data.checks import require_learnable
 from rpe_jax.data.dataset import require_dataset
-from rpe_jax.nn.conversion import weights_of
+from rpe_jax.nn.weights import weights_of
 from rpe_jax.training.config import ExperimentConfig
 from rpe_jax.training.curves import draw_curves
 from rpe_jax.training.devices import describe_device, make_mesh
@@ -28,10 +27,11 @@ from rpe_jax.training.loop import Loop
 from rpe_jax.training.monitor import Monitor, require_tensorboard
 from rpe_jax.training.plan import Plan, differences
 from rpe_jax.training.planning import check_names, make_plan, requested_options
+from rpe_jax.training.resuming import agreed_plan, is_same_request
 from rpe_jax.training.run_data import load_for, reading_record, require_unread
 from rpe_jax.training.run_folder import FORMAT_VERSION, RunFolder
 from rpe_jax.training.signals import stop_requests
-from rpe_jax.training.stored import stored_plan, stored_reading
+from rpe_jax.training.stored import stored_reading
 from rpe_jax.training.timing import inference_milliseconds
 from rpe_jax.training.trainer import diverged
 
@@ -85,7 +85,7 @@ def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> d
         if (record := from_leader(folder.config)) is None:
             return None
         with together():
-            plan = _agreed_plan(record, plan, config, folder)
+            plan = agreed_plan(record, plan, config, folder)
         if result := from_leader(folder.result):
             logger.info("The run in %s has already finished.", folder.path)
         return result and result | {"run": str(folder.path)}
@@ -110,20 +110,11 @@ def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> d
 
 
 def _load(config: ExperimentConfig, stored: dict[str, Any] | None) -> Dataset:
-    if stored is None or config.out is None or not _same_request(stored, config):
+    if stored is None or config.out is None or not is_same_request(stored, config):
         return load_for(config, config.data)
     # A run that began on the default data, or on its fallback, goes on with it.
     name = stored["dataset"].get("name") if isinstance(stored.get("dataset"), dict) else None
     return load_for(config, config.data or name, stored_reading(stored, RunFolder(config.out)))
-
-
-def _same_request(record: dict[str, Any], config: ExperimentConfig) -> bool:
-    """Whether the user set the same options then. Those added since count only if they are set now."""
-    if not isinstance(then := record.get("requested"), dict):
-        return False
-    defaults = {field.name: field.default for field in dataclasses.fields(config)}
-    now = {name: value for name, value in requested_options(config).items() if name in then or value != defaults[name]}
-    return then == as_stored(now)
 
 
 def default_folder(plan: Plan) -> Path:
@@ -131,30 +122,6 @@ def default_folder(plan: Plan) -> Path:
     digest = hashlib.sha256(json.dumps(plan.to_json(), sort_keys=True).encode()).hexdigest()[:6]
     label = re.sub(r"[^\w.+-]+", "-", f"{plan.dataset.name}-{plan.encoding}", flags=re.ASCII).strip("-.")
     return Path("runs", f"{label[:60]}-seed{plan.seed}-{digest}")
-
-
-def _agreed_plan(record: dict[str, Any], plan: Plan, config: ExperimentConfig, folder: RunFolder) -> Plan:
-    """The stored plan, if the user is asking for the same run."""
-    old, new = record, as_stored(plan.to_json())
-    with contextlib.suppress(UsageError):  # another run's own encoding is compared as text, not imported
-        old = as_stored(stored_plan(record, folder, config.encoding).to_json())
-    # The same request is the same run, even if presets have changed since, as long as the data has not.
-    same_request = _same_request(record, config)
-    if same_request:
-        stored_plan(record, folder, config.encoding)  # a damaged file is reported as such, not as a difference
-    compared = ["dataset"] if same_request else [name for name in new if name not in ("encoding", "preset")]
-    if isinstance(old.get("dataset"), dict) and old["dataset"].get("fingerprint") == new["dataset"]["fingerprint"]:
-        new["dataset"]["name"] = old["dataset"].get("name")  # the same data, perhaps under another path
-    if lines := differences({name: old.get(name) for name in compared}, {name: new[name] for name in compared}):
-        if any(line.startswith("model.encoding") for line in lines) and old.get("encoding") != new["encoding"]:
-            lines = [line for line in lines if not line.startswith("model.encoding")]
-            lines.insert(0, f"encoding is {old.get('encoding')!r} there, and {new['encoding']!r} here")
-        raise UsageError(
-            f"{folder.path} holds a run with another configuration:\n  "
-            + "\n  ".join(lines)
-            + "\nGive the same options to resume it, or choose another folder with --out."
-        )
-    return stored_plan(record, folder, config.encoding)
 
 
 def _versions() -> dict[str, str]:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from rpe_jax import UsageError
 from rpe_jax.cli import main
-from rpe_jax.data import Dataset, Split, dataset
+from rpe_jax.data import Dataset, Split
 from rpe_jax.training import ExperimentConfig, evaluate_run, predict, run_experiment
 from tests.data.own.samples import as_csv, clouds, events, write_pictures
 
@@ -103,7 +103,7 @@ def test_arrays_train_alike_in_memory_and_streamed(tmp_path, monkeypatch):
         return run_experiment(ExperimentConfig(**SMALL, patch_size=4, epochs=3, out=tmp_path / out), dataset=data)
 
     whole = train("whole")
-    monkeypatch.setattr(dataset, "LARGE_BYTES", 1)
+    monkeypatch.setattr("rpe_jax.data.split.LARGE_BYTES", 1)
     assert train("streamed")["test_loss"] == whole["test_loss"]
 
     Image.new("L", (5, 9), 200).save(tmp_path / "light.png")

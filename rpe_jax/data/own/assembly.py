@@ -6,9 +6,10 @@ import numpy as np
 
 from rpe_jax._errors import UsageError
 from rpe_jax.data.checks import require_learnable_labels
-from rpe_jax.data.dataset import Dataset, Split
+from rpe_jax.data.dataset import Dataset
 from rpe_jax.data.own.collection import ROLES, TEST, TRAIN, VALIDATION, Collection
 from rpe_jax.data.own.tokens import Tokens, choose_frame, grid_of, padded
+from rpe_jax.data.split import Split
 from rpe_jax.data.stratify import hold_out
 
 logger = logging.getLogger("rpe_jax")

@@ -10,12 +10,12 @@ from PIL import Image
 
 from rpe_jax._errors import UsageError
 from rpe_jax.data.checks import require_finite
-from rpe_jax.data.dataset import Split
 from rpe_jax.data.lazy import Joined, LazyRows
 from rpe_jax.data.moments import row_blocks
 from rpe_jax.data.options import Reading, Trained
 from rpe_jax.data.own import limits
 from rpe_jax.data.own.pictures import Shape, fitted
+from rpe_jax.data.split import Split
 
 logger = logging.getLogger("rpe_jax")
 

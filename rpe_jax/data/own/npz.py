@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data import dataset
+from rpe_jax.data import split
 from rpe_jax.data.lazy import LazyRows, MappedFile
 from rpe_jax.data.own import limits
 from rpe_jax.data.own.cache import cache_entry, remove_others, stamp
@@ -73,7 +73,7 @@ def _array(path: Path, key: str, file: IO[bytes], stored: int) -> Any:
     if size != stored - file.tell():
         raise damaged(path, f"{key} has {stored - file.tell():,} bytes, where its shape {shape} needs {size:,}")
     order = "F" if by_columns else "C"
-    if size < dataset.LARGE_BYTES:
+    if size < split.LARGE_BYTES:
         return np.frombuffer(file.read(), dtype).reshape(shape, order=order)
     version = f"{stamp(str(path), path.stat()):016x}"
     with cache_entry(str(path.resolve()), key) as folder:

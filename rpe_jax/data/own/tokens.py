@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data.dataset import Split
 from rpe_jax.data.options import Reading
 from rpe_jax.data.own import limits
+from rpe_jax.data.split import Split
 
 logger = logging.getLogger("rpe_jax")
 _NEAR = 4096  # units from zero within which float32 resolves a two-thousandth of one

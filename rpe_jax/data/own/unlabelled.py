@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data.dataset import Split
 from rpe_jax.data.options import Trained
 from rpe_jax.data.own.collection import ROLES, Collection
 from rpe_jax.data.own.decoding import decode_album
@@ -17,6 +16,7 @@ from rpe_jax.data.own.folders import Search, album_of
 from rpe_jax.data.own.image_arrays import as_trained
 from rpe_jax.data.own.paths import kind_of, read_path
 from rpe_jax.data.own.tokens import Tokens, padded
+from rpe_jax.data.split import Split
 
 Names = list[dict[str, Any]]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rpe_jax import UsageError
-from rpe_jax.data import Dataset, dataset, load_dataset
+from rpe_jax.data import Dataset, load_dataset
 from rpe_jax.data.lazy import LazyRows
 from rpe_jax.data.own import limits
 from tests.data.files import assert_holds, write_mnist
@@ -36,7 +36,7 @@ def load(tmp_path):
     ],
 )
 def test_keras_keys_in_any_layout_and_type(load, monkeypatch, stored, expected, large):
-    monkeypatch.setattr(dataset, "LARGE_BYTES", 200 if large else 10**6)
+    monkeypatch.setattr("rpe_jax.data.split.LARGE_BYTES", 200 if large else 10**6)
     data = load(x_train=stored[:14], y_train=Y[:14], X_test=stored[14:], y_test=np.eye(2)[Y[14:]])
     assert isinstance(data.train.inputs, LazyRows) == large
     np.testing.assert_array_equal(np.concatenate([data.train.inputs, data.test.inputs]), expected, strict=True)

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from rpe_jax import UsageError
-from rpe_jax.data import dataset, load_dataset
+from rpe_jax.data import load_dataset
 from rpe_jax.data.lazy import LazyRows
 from rpe_jax.data.own import decoding
 from rpe_jax.data.own.pictures import Shape, decode
@@ -132,7 +132,7 @@ def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch, cache):
 def test_large_data_stays_on_the_disk_and_is_the_same(tmp_path, monkeypatch, cache):
     root = write_pictures(tmp_path / "data", {"a": 50, "b": 50})
     whole = load_dataset(root)
-    monkeypatch.setattr(dataset, "LARGE_BYTES", 1000)
+    monkeypatch.setattr("rpe_jax.data.split.LARGE_BYTES", 1000)
     lazy = pickle.loads(pickle.dumps(load_dataset(root)))
     shutil.rmtree(cache.parent)
     assert isinstance(lazy.train.inputs, LazyRows)
