@@ -121,7 +121,6 @@ def _decoded(album: Album, shape: Shape, threads: int) -> tuple[MappedFile, np.n
 
 @contextlib.contextmanager
 def _temporary() -> Iterator[Path]:
-
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
