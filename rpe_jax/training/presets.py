@@ -115,7 +115,7 @@ _BEST: Options = _COLOUR | {
     "embed_dim": 128,
     "depth": 2,
     "num_heads": 4,
-    "epochs": 32,
+    "epochs": 26,
     "batch_size": 256,
     "learning_rate": 6e-3,
     "warmup": 0.05,

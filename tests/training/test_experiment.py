@@ -188,6 +188,18 @@ def test_the_reference_preset_is_the_studys(name, width, patch, epochs, tmp_path
     assert plan.augmentation == type(plan.augmentation)()
 
 
+@pytest.mark.usefixtures("quick_compile")
+def test_the_best_preset_resizes_other_images_and_trains_its_stem(tiny, tmp_path):
+    config = ExperimentConfig(preset="best", embed_dim=16, depth=1, batch_size=10, max_steps=1, out=tmp_path)
+    config = dataclasses.replace(config, data="mnist", data_dir=tiny.data_dir, weight_decay=0)
+    result, model = run_experiment(config), load_model(tmp_path)
+    assert (model.config.image_shape, model.config.stem) == ((32, 32), "residual")
+    assert np.isfinite(result["test_loss"])
+    start = oracle.named(nnx.state(make_plan(config, tiny.dataset).build_model().stem, nnx.Param))
+    end = oracle.named(nnx.state(model.stem, nnx.Param))
+    assert [name for name in start if np.array_equal(start[name], end[name])] == []
+
+
 def test_tensorboard_gets_every_step_once_across_a_resume(tiny, tmp_path):
     protocol = pytest.importorskip("tensorboardX.proto.event_pb2")
     tiny.finished  # noqa: B018
