@@ -69,8 +69,6 @@ class Arguments:
             raise UsageError("Token counts, batch sizes, data sizes and rounds must be at least 1.")
         if not self.plot.parent.is_dir():
             raise UsageError(f"The plot's folder {self.plot.parent} does not exist.")
-        if self.peers:
-            require_installed("torch", "mambapy")
         for mixer in self.mixers:
             for spec in self.encodings:
                 if not encoding(spec).hooks <= token_slot(mixer).cls.hooks:
@@ -151,6 +149,8 @@ def data_sweep(arguments: Arguments) -> list[Row]:
 
 
 def run(arguments: Arguments) -> int:
+    if arguments.peers:
+        require_installed("torch", "mambapy")
     logger.info("Sweeping the size of the data")
     sweeps = {"examples": data_sweep(arguments)}  # first, while this process holds no accelerator
     prepare_jax()

@@ -113,6 +113,14 @@ def test_bad_flags_exit_with_2(module, flags, cause, capsys):
     assert cause in capsys.readouterr().err
 
 
+def test_missing_peers_stop_the_run_before_its_first_sweep_but_not_the_parsing(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mambapy", None)
+    monkeypatch.setattr(scaling, "data_sweep", lambda arguments: pytest.fail("a sweep started"))
+    assert scaling.Arguments(peers=True).peers
+    assert run_command("benchmark", scaling.Arguments, scaling.run, ["--peers"]) == 2
+    assert "mambapy. In the project's folder: pip install '.[peers]'" in capsys.readouterr().err
+
+
 def test_the_picture_benchmark_writes_what_it_counts(tmp_path):
     pictures._write(tmp_path / "pictures", 105)
     data = load_dataset(tmp_path / "pictures", validation_fraction=0)
