@@ -53,6 +53,17 @@ def flag(name, value):
     return f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
 
 
+@contextlib.contextmanager
+def optimisations(*, on):
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    jax.config.update(name, not on)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
 class Tiny:
     def __init__(self, folder):
         self.folder, self.data_dir = folder, folder / "data"
@@ -72,8 +83,8 @@ class Tiny:
     @functools.cached_property
     def finished(self):
         """The folder of a run that was never interrupted."""
-        assert not jax.config.read("jax_disable_most_optimizations"), "subprocesses must get the same bits"
-        self.train(self.folder / "finished")
+        with optimisations(on=True):  # whichever test asks first, subprocesses must get the same bits
+            self.train(self.folder / "finished")
         return self.folder / "finished"
 
     @functools.cached_property

@@ -99,9 +99,9 @@ def test_the_devices_get_copies_that_a_step_may_donate():
         assert (jax.random.key_data(originals[0]).tolist(), originals[1].tolist()) == ([0, 0], [1, 1, 1])
 
 
-def test_a_checkpoint_from_one_device_resumes_on_four(tiny, tmp_path, request):
+@pytest.mark.usefixtures("quick_compile")
+def test_a_checkpoint_from_one_device_resumes_on_four(tiny, tmp_path):
     run = tiny.copy("stopped", tmp_path)
-    request.getfixturevalue("quick_compile")
     with pytest.raises(UsageError, match="JAX sees 4"):
         tiny.train(run, devices=5)
     result = tiny.train(run, devices=4)
