@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rpe_jax.data import download
+from tests.compilation import optimisations
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Training uses one of these unless a test asks for more. Commands leave a chosen number alone, so no test's result
@@ -56,9 +57,8 @@ def no_downloads():
 @pytest.fixture
 def quick_compile():
     """Skip the optimisations that take far longer than a tiny model's few steps."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    with optimisations(on=False):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
@@ -19,6 +18,7 @@ from rpe_jax.training import ExperimentConfig, run_experiment
 from rpe_jax.training.checkpoints import load_checkpoint, saved_steps
 from rpe_jax.training.monitor import Monitor
 from rpe_jax.training.run_folder import RunFolder
+from tests.compilation import optimisations
 from tests.data.files import write_mnist
 
 # Every option is given, so that presets may change. 90 examples make 9 steps an epoch. Every random stream is in use.
@@ -51,17 +51,6 @@ ROOT = Path(__file__).parents[2]
 
 def flag(name, value):
     return f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
-
-
-@contextlib.contextmanager
-def optimisations(*, on):
-    name = "jax_disable_most_optimizations"
-    before = jax.config.read(name)
-    jax.config.update(name, not on)
-    try:
-        yield
-    finally:
-        jax.config.update(name, before)
 
 
 class Tiny:

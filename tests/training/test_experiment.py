@@ -190,8 +190,8 @@ def test_the_reference_preset_is_the_studys(name, width, patch, epochs, tmp_path
 
 @pytest.mark.usefixtures("quick_compile")
 def test_the_best_preset_resizes_other_images_and_trains_its_stem(tiny, tmp_path):
-    config = ExperimentConfig(preset="best", embed_dim=16, depth=1, batch_size=10, max_steps=1, out=tmp_path)
-    config = dataclasses.replace(config, data="mnist", data_dir=tiny.data_dir, weight_decay=0)
+    brief = {"embed_dim": 16, "depth": 1, "batch_size": 10, "max_steps": 1, "weight_decay": 0}
+    config = ExperimentConfig(preset="best", data="mnist", data_dir=tiny.data_dir, out=tmp_path, **brief)
     result, model = run_experiment(config), load_model(tmp_path)
     assert (model.config.image_shape, model.config.stem) == ((32, 32), "residual")
     assert np.isfinite(result["test_loss"])
