@@ -16,9 +16,8 @@ import numpy as np
 
 from benchmarks.machine import peak_memory
 from rpe_jax._errors import UsageError
-from rpe_jax.cli.entry import run_command
+from rpe_jax.cli.entry import prepare_jax, run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.data import load_dataset
 from rpe_jax.training import ExperimentConfig, run_experiment
 
@@ -60,14 +59,16 @@ def _trial(text: Path, steps: int, depth: int | None) -> dict[str, Any]:
     load_dataset(text)
     encoded = time.process_time()
     dataset = load_dataset(text)
-    dataset.fingerprint  # noqa: B018 - a run needs it
     opened = time.process_time()
+    dataset.fingerprint  # noqa: B018 - a run needs it, whether the text was encoded or opened
+    hashed = time.process_time()
     config = ExperimentConfig(max_steps=steps, depth=depth, out=text.parent / "run")
     run_experiment(config, dataset=dataset, progress=False)
     return {
         "encoding_seconds": encoded - start,
         "opening_seconds": opened - encoded,
-        "run_seconds": time.process_time() - opened,
+        "fingerprint_seconds": hashed - opened,
+        "run_seconds": time.process_time() - hashed,
         "peak_bytes": peak_memory(),
     }
 
@@ -86,9 +87,10 @@ def run(arguments: Arguments) -> int:
         return 0
     cells = []
     for row in rows:
-        times = [f"{row[key]:.1f}" for key in ("encoding_seconds", "opening_seconds", "run_seconds")]
+        times = [f"{row[f'{step}_seconds']:.2f}" for step in ("encoding", "opening", "fingerprint", "run")]
         cells.append((f"{row['megabytes']:,}", *times, f"{row['peak_bytes'] / 1e6:,.0f}"))
-    print_table("Texts, in CPU time", ("MB", "Encoding, s", "Opening, s", "Run, s", "Peak, MB"), cells)
+    headers = ("MB", "Encoding, s", "Opening, s", "Fingerprint, s", "Run, s", "Peak, MB")
+    print_table("Texts, in CPU time", headers, cells)
     return 0
 
 

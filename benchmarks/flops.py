@@ -2,8 +2,10 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from jax.sharding import Mesh
 
 from rpe_jax.data import Split
 from rpe_jax.engine.devices import on_cpu, place
-from rpe_jax.engine.forward import forward
+from rpe_jax.engine.evaluator import forward
 from rpe_jax.training.options.plan import Plan
 from rpe_jax.training.run.building import build_model
 
@@ -32,7 +34,8 @@ def model_flops(split: Split, plan: Plan) -> tuple[int, int]:
     def total(params: nnx.State, others: nnx.State) -> jax.Array:
         return jnp.square(forward(nnx.merge(graphdef, params, others), split.kind, plan.preprocessing, batch)).sum()
 
-    gradient, logits = (product_flops(jax.make_jaxpr(f)(params, others)) for f in (jax.grad(total), total))
+    with mock.patch.dict(os.environ, CXX=""):  # the native kernel's products cannot be seen
+        gradient, logits = (product_flops(jax.make_jaxpr(f)(params, others)) for f in (jax.grad(total), total))
     return gradient, logits
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -13,14 +14,14 @@ from benchmarks.machine import describe_machine, machine_line
 from benchmarks.peers import require_installed
 from benchmarks.targets import ratio
 from benchmarks.workload import Entry
+from rpe_jax._cores import usable_cores
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import require_positive
-from rpe_jax.cli.entry import run_command
+from rpe_jax.cli.entry import prepare_jax, run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.data import Dataset
-from rpe_jax.engine.devices import make_mesh, on_cpu, usable_cores
-from rpe_jax.engine.timing import time_interleaved
+from rpe_jax.engine import time_interleaved
+from rpe_jax.engine.devices import make_mesh, on_cpu
 from rpe_jax.training import ExperimentConfig, Plan, build_model, build_trainer, make_plan
 
 logger = logging.getLogger("rpe_jax")
@@ -53,14 +54,14 @@ class Arguments:
 def _our_entry(plan: Plan, dataset: Dataset, mesh: Mesh) -> Entry:
     """Each step reads its windows, as in training."""
     trainer = build_trainer(plan, build_model(plan), dataset.train, mesh)
-    steps = trainer.feeding.steps
+    steps = trainer.prefetch.steps
     trainer.compiled(steps)
     rows = np.tile(np.arange(plan.batch_size, dtype=np.int32), (steps, 1))
     facts = {
         "implementation": "rpe_jax",
         "encoding": plan.encoding,
         "optimizer": plan.optimization.optimizer,
-        "parameters": sum(each.size for each in trainer.state.params),
+        "parameters": sum(each.size for each in jax.tree.leaves(trainer.params())),
         "compile_seconds": trainer.compile_seconds,
     }
     return Entry(facts, lambda: trainer.dispatch(rows, 0), lambda: None, steps)

@@ -8,7 +8,8 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from rpe_jax.engine.devices import describe_device, on_cpu, usable_cores
+from rpe_jax._cores import usable_cores
+from rpe_jax.engine.devices import describe_device, on_cpu
 
 
 def describe_machine(mesh: Mesh) -> dict[str, Any]:

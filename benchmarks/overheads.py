@@ -16,21 +16,19 @@ from benchmarks.machine import describe_machine, machine_line
 from benchmarks.targets import HEADERS, Target
 from rpe_jax._errors import RunError
 from rpe_jax._fields import require_positive
-from rpe_jax.cli.entry import run_command
+from rpe_jax.cli.entry import prepare_jax, run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.engine import time_interleaved
 from rpe_jax.engine.batches import epoch_rows
 from rpe_jax.engine.devices import make_mesh
-from rpe_jax.engine.timing import time_interleaved
 from rpe_jax.tasks import METRICS
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.options.plan import Plan
 from rpe_jax.training.options.resolution import make_plan
 from rpe_jax.training.run.folder import RunFolder
-from rpe_jax.training.run.loop import Loop
+from rpe_jax.training.run.loop import Loop, StopRequest
 from rpe_jax.training.run.monitor import Monitor
-from rpe_jax.training.run.signals import StopRequest
 
 # The real command, ended as soon as its first step has finished.
 _UNTIL_FIRST_STEP = """
@@ -72,8 +70,8 @@ def epoch_overhead(plan: Plan, dataset: Dataset, mesh: Mesh, steps: int, rounds:
     """
     with tempfile.TemporaryDirectory() as folder:
         loop = Loop(dataclasses.replace(plan, max_steps=steps), dataset, RunFolder(folder), mesh)
-        trainer, count = loop.trainer, loop.trainer.feeding.steps
-        loop.score("validation")
+        trainer, count = loop.trainer, loop.trainer.prefetch.steps
+        loop.validate()
         rows = np.resize(epoch_rows(len(dataset.train), plan.batch_size, 0, 0), (steps * count, plan.batch_size))
         with Monitor(0, len(rows), METRICS["accuracy"], bar=True, tensorboard=None) as monitor:
 

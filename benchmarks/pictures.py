@@ -17,9 +17,8 @@ from PIL import Image
 
 from benchmarks.machine import peak_memory
 from rpe_jax._errors import UsageError
-from rpe_jax.cli.entry import run_command
+from rpe_jax.cli.entry import prepare_jax, run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.cli.runtime import prepare_jax
 from rpe_jax.data import load_dataset
 from rpe_jax.training import ExperimentConfig, run_experiment
 

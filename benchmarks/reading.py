@@ -7,6 +7,7 @@ import multiprocessing
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,11 +19,12 @@ from benchmarks.machine import peak_memory
 from rpe_jax._errors import require_at_least, require_choice
 from rpe_jax.cli.entry import run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.data import load_dataset
+from rpe_jax.data import load_dataset, unlogged
 
 logger = logging.getLogger("rpe_jax")
 Keywords = dict[str, Any]  # of load_dataset
 _SMALLEST = 20
+_ROUNDS = 10
 
 
 def _table(rows: int, features: int, length: int) -> pd.DataFrame:
@@ -109,6 +111,8 @@ class Arguments:
     """What grows."""
     factor: int = 10
     """The multiple."""
+    against_pandas: bool = False
+    """Instead, load a table of 300,000 rows from a CSV file and from a DataFrame, in turns with `pandas.read_csv`."""
     json: bool = False
     """Print JSON instead of a table."""
 
@@ -119,7 +123,7 @@ class Arguments:
 
 
 def _trial(keywords: Keywords, small: Keywords) -> dict[str, float]:
-    logging.disable(logging.WARNING)  # the files repeat, which loading warns of
+    logging.disable(logging.WARNING)  # the files repeat, which loading remarks on
     load_dataset(**small)  # imports what reading needs
     start = time.process_time()
     load_dataset(**keywords)
@@ -137,7 +141,34 @@ def _measure(case: _Case, count: int) -> dict[str, float]:
         return pool.submit(_trial, keywords, case.write(Path(small), _SMALLEST)).result()
 
 
+def _against_pandas(count: int) -> list[dict[str, Any]]:
+    """Return the best wall time of each way to load a table of ids, dates, numbers and words."""
+    frame = _table(count, 5, 50)
+    frame["id"] = "p" + frame["id"].astype(str)
+    frame["time"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(61 * frame.index, unit="s")
+    frame["site"] = np.random.default_rng(0).choice(["north", "south", "east"], count)
+    with tempfile.TemporaryDirectory() as folder, unlogged():
+        path = Path(folder, "table.csv")
+        frame.to_csv(path, index=False)
+        loaders = {
+            "pandas.read_csv": lambda: pd.read_csv(path),
+            "csv": lambda: load_dataset(path),
+            "dataframe": lambda: load_dataset(frame),
+        }
+        rounds = [[timeit.timeit(load, number=1) for load in loaders.values()] for _ in range(_ROUNDS)]
+    best = np.min(rounds, axis=0).tolist()
+    return [{"case": name, "seconds": own, "ratio": own / best[0]} for name, own in zip(loaders, best, strict=True)]
+
+
 def run(arguments: Arguments) -> int:
+    if arguments.against_pandas:
+        timings = _against_pandas(300_000)
+        if arguments.json:
+            print_json(timings)
+            return 0
+        cells = [(row["case"], f"{row['seconds']:.3f}", f"{row['ratio']:.1f}") for row in timings]
+        print_table("300,000 rows", ("Case", "Seconds", "Over pandas"), cells)
+        return 0
     rows: list[dict[str, Any]] = []
     for name in arguments.cases:
         case = CASES[name]

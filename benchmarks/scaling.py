@@ -23,16 +23,15 @@ from benchmarks.workload import compiled_bytes, random_dataset
 from rpe_jax import Dims, Positions, encoding
 from rpe_jax._errors import UsageError
 from rpe_jax._files import write_atomically
-from rpe_jax.cli.entry import run_command
+from rpe_jax.cli.entry import prepare_jax, run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.cli.runtime import prepare_jax
+from rpe_jax.engine import time_interleaved
 from rpe_jax.engine.batches import epoch_rows
 from rpe_jax.engine.compiling import compiler_options
 from rpe_jax.engine.devices import make_mesh
-from rpe_jax.engine.timing import time_interleaved
 from rpe_jax.engine.trainer import Trainer
 from rpe_jax.nn import PositionalModule
-from rpe_jax.nn.slots import token_slot
+from rpe_jax.nn.block import token_slot
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.options.resolution import make_plan
 from rpe_jax.training.run.building import build_model, build_trainer

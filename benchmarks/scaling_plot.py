@@ -1,8 +1,9 @@
 """The plot of `benchmarks.scaling`."""
 
-import io
 import math
 from typing import Any
+
+from rpe_jax._plots import as_png
 
 _TITLES = {
     "tokens": "One mixer layer, forward and backward",
@@ -34,6 +35,4 @@ def draw_scaling(sweeps: dict[str, list[dict[str, Any]]]) -> bytes:
             axes.grid(alpha=0.3)
         if name == "tokens":
             time.legend(fontsize="small", ncols=2 if len(sweeps) == 1 else 1)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=100)
-    return picture.getvalue()
+    return as_png(figure, dpi=100)

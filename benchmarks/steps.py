@@ -15,11 +15,10 @@ from benchmarks.targets import HEADERS, OURS_IN_FLOAT32, step_targets
 from benchmarks.workload import Entry, our_entry, random_dataset
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import require_positive
-from rpe_jax.cli.entry import run_command
+from rpe_jax.cli.entry import prepare_jax, run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.cli.runtime import prepare_jax
+from rpe_jax.engine import time_interleaved
 from rpe_jax.engine.devices import make_mesh
-from rpe_jax.engine.timing import time_interleaved
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.options.resolution import make_plan
 

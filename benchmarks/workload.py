@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -13,7 +13,6 @@ from benchmarks.flops import model_flops
 from rpe_jax._errors import require_choice
 from rpe_jax.data import DATASETS, Dataset, Split, load_dataset
 from rpe_jax.engine.batches import epoch_rows
-from rpe_jax.engine.timing import inference_call
 from rpe_jax.training.options.plan import Plan
 from rpe_jax.training.run.building import build_evaluator, build_model, build_trainer
 
@@ -48,11 +47,11 @@ def our_entry(plan: Plan, dataset: Dataset, mesh: Mesh) -> Entry:
     """The trainer and the evaluator of this plan, compiled."""
     model = build_model(plan)
     trainer = build_trainer(plan, model, dataset.train, mesh)
-    steps = trainer.feeding.steps
+    steps = trainer.prefetch.steps
     compiled = trainer.compiled(steps)
     start = time.perf_counter()
     evaluator = build_evaluator(plan, model, mesh)
-    infer = inference_call(evaluator, dataset.train)
+    infer = evaluator.inference_call(dataset.train)
     compile_seconds = trainer.compile_seconds + time.perf_counter() - start
     rows = np.resize(epoch_rows(len(dataset.train), plan.batch_size, 0, 0), (steps, plan.batch_size))
     train_flops, eval_flops = model_flops(dataset.train, plan)
@@ -61,10 +60,10 @@ def our_entry(plan: Plan, dataset: Dataset, mesh: Mesh) -> Entry:
         "implementation": "rpe_jax",
         "encoding": plan.encoding,
         "architecture": plan.architecture,
-        "parameters": sum(x.size for x in trainer.state.params),
+        "parameters": sum(x.size for x in jax.tree.leaves(trainer.params())),
         "compile_seconds": compile_seconds,
         "train_memory_bytes": compiled_bytes(compiled),
-        "eval_memory_bytes": compiled_bytes(evaluator.compiled(evaluator.batch(dataset.train.examples()))),
+        "eval_memory_bytes": compiled_bytes(cast(jax.stages.Compiled, infer.func)),
         "train_flops": train_flops,
         "eval_flops": eval_flops,
     }

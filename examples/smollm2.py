@@ -1,4 +1,4 @@
-"""SmolLM2 in plain JAX: its own RoPE from `from_transformers`, `enc.attend`, and a key cache.
+"""SmolLM2 in plain JAX: its own RoPE from `from_transformers`, `enc.attend`, and a KV cache.
 
 pip install ".[hub]" tokenizers
 python -m examples.smollm2 "The capital of France is" [--string]

@@ -1,4 +1,4 @@
-"""Draw the manual's picture of RoPE and STRING, with the library's own encodings."""
+"""Draw the manual's plot of RoPE and STRING, with the library's own encodings."""
 
 import dataclasses
 import sys
@@ -29,20 +29,20 @@ _TITLES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """Draw how RoPE turns a pair of channels, and the logit against the offset for three encodings."""
+    """Draw how RoPE rotates a pair of channels, and the logit against the offset for three encodings."""
 
     out: Path = Path("concepts.png")
-    """The picture's file."""
+    """The plot's file."""
 
 
-def draw_turns(axes: Axes) -> None:
+def draw_rotations(axes: Axes) -> None:
     """Draw one pair of a query and a key, at two pairs of positions with the same offset."""
     axes.plot(np.cos(np.linspace(0, 2 * np.pi, 100)), np.sin(np.linspace(0, 2 * np.pi, 100)), color="0.85")
     for colour, positions in (("C0", (1.0, 3.0)), ("C1", (8.0, 10.0))):
         arrows = np.tile([1.0, 0.0], (2, 1, 1))
-        turned = np.asarray(apply_rope(arrows, np.array(positions), np.array([0.45])))[:, 0]
-        axes.fill(*np.vstack([[0, 0], 0.5 * turned]).T, color=colour, alpha=0.25)
-        for name, position, tip in zip(("query", "key"), positions, turned, strict=True):
+        rotated = np.asarray(apply_rope(arrows, np.array(positions), np.array([0.45])))[:, 0]
+        axes.fill(*np.vstack([[0, 0], 0.5 * rotated]).T, color=colour, alpha=0.25)
+        for name, position, tip in zip(("query", "key"), positions, rotated, strict=True):
             axes.annotate("", tuple(tip), (0, 0), arrowprops={"arrowstyle": "-|>", "color": colour, "linewidth": 2})
             axes.annotate(f"{name}\nat {position:g}", tuple(1.3 * tip), color=colour, ha="center", va="center")
     axes.set(title="One pair of channels\nsame offset, same angle", xlim=(-1.6, 1.6), ylim=(-1.6, 1.6))
@@ -74,8 +74,8 @@ def draw_logits(axes: Axes, name: str) -> AxesImage:
 
 def run(arguments: Arguments) -> int:
     figure = Figure(figsize=(12.5, 3.6), layout="constrained")
-    turns, *maps = figure.subplots(1, 4)
-    draw_turns(turns)
+    rotations, *maps = figure.subplots(1, 4)
+    draw_rotations(rotations)
     images = [draw_logits(axes, name) for axes, name in zip(maps, _TITLES, strict=True)]
     maps[0].set_ylabel("offset along y")
     figure.colorbar(images[0], ax=maps, label="logit of a vector with itself", shrink=0.8)

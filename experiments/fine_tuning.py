@@ -4,16 +4,15 @@ import dataclasses
 import sys
 
 from rpe_jax._errors import require_at_least
-from rpe_jax.cli import compare as command
+from rpe_jax.cli import study as command
 from rpe_jax.cli.entry import run_command
-from rpe_jax.cli.report import show
 from rpe_jax.diagnostics.changes import subset
 from rpe_jax.study import compare
-from rpe_jax.training.run.data import load_for
+from rpe_jax.training.run.experiment import load_for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(command.Arguments):
+class Arguments(command.CompareArguments):
     """Fine-tune a pretrained model on part of a data set, with and without an added encoding."""
 
     examples: tuple[int, int, int] = (3000, 200, 2000)
@@ -31,7 +30,7 @@ def run(arguments: Arguments) -> int:
         data, name=f"part of {data.name}", reading=dataclasses.replace(data.reading, source=None), **parts
     )
     report = compare(dataclasses.replace(config, data=None, data_dir=None), dataset=part)
-    show(report, "json" if arguments.json else "table")
+    command.show_report(report, "json" if arguments.json else "table")
     return 0
 
 

@@ -14,15 +14,16 @@ from matplotlib.ticker import PercentFormatter
 from rpe_jax._errors import UsageError, require_choice
 from rpe_jax._files import write_atomically, write_json
 from rpe_jax._plots import as_png
+from rpe_jax._sizes import patch_grid
 from rpe_jax.cli.entry import run_command
 from rpe_jax.cli.output import print_json, print_table
-from rpe_jax.study import StudyConfig, Variant, compare
-from rpe_jax.study.reporting.formats import markdown_text
+from rpe_jax.study import Report, StudyConfig, Variant, compare
+from rpe_jax.study.reporting.report import markdown_text
 from rpe_jax.study.reporting.statistics import compare_scores
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.options.presets import PRESETS
 from rpe_jax.training.options.resolution import make_plan
-from rpe_jax.training.run.data import load_for
+from rpe_jax.training.run.experiment import load_for
 
 HEADERS = ("Encoding", "Radius", "Seeds", "Accuracy, %", "Against full attention, points", "Holm p", "Verdict")
 
@@ -57,7 +58,7 @@ def diameter(config: StudyConfig) -> float:
     if data.train.positions is None:
         sizes = {name: getattr(config, name) for name in ("preset", "resolution", "patch_size")}
         model = make_plan(ExperimentConfig(encoding="none", **sizes), data).model
-        return math.hypot(*(side // model.patch_size - 1 for side in model.image_shape))
+        return math.hypot(*(side - 1 for side in patch_grid(model.image_shape, model.patch_size)))
     places = [split.positions for split in (data.train, data.validation, data.test) if split.positions is not None]
     return max(float(np.linalg.norm(np.ptp(each, axis=1), axis=-1).max(initial=0)) for each in places)
 
@@ -68,7 +69,7 @@ def label(encoding: str, radius: float) -> str:
 
 def analyse(summary: dict[str, Any], encodings: Sequence[str], radii: Sequence[float], margin: float) -> dict[str, Any]:
     """Pair each radius with the same encoding's last one, seed by seed. `summary` is a study's report as JSON."""
-    scores = {row["label"]: {run["seed"]: run["test_accuracy"] for run in row["runs"]} for row in summary["variants"]}
+    scores = {row["label"]: {run["seed"]: run["score"] for run in row["runs"]} for row in summary["variants"]}
     resolution, results = 1 / (summary["test_examples"] or math.inf), []
     for encoding in encodings:
         compared = compare_scores([scores.get(label(encoding, r), {}) for r in radii[::-1]], resolution=resolution)
@@ -171,7 +172,11 @@ def run(arguments: Arguments) -> int:
     variants = [Variant(e, label=label(e, r), options={"attention_radius": r}) for e in encodings for r in radii[::-1]]
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(StudyConfig)}
     report = compare(StudyConfig(**options | {"encodings": (), "variants": variants}))
-    result, folder = analyse(report.to_json(), encodings, radii, arguments.margin), report.folder / "report"
+    summary = report.to_json()
+    if summary["metric"] != "accuracy":  # the margin is in points of accuracy
+        summary = Report(report.folder, metric="accuracy").to_json()
+    result = analyse(summary, encodings, radii, arguments.margin)
+    folder = report.folder / "report"
     write_json(folder / "locality.json", result)
     write_atomically(folder / "locality.md", markdown(result))
     write_atomically(folder / "locality.png", as_png(draw(result)))
@@ -179,7 +184,7 @@ def run(arguments: Arguments) -> int:
         print_json(result)
     else:
         print_table(f"Attention radius on {result['dataset']}, with 95% intervals", HEADERS, table(result))
-        print("\n".join([*result["answers"], f"The figure and the reports are in {folder}."]))
+        print("\n".join([*result["answers"], f"The plot and the reports are in {folder}."]))
     return int(any(row["seeds"] < arguments.seeds for each in result["encodings"] for row in each["radii"]))
 
 

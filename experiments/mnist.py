@@ -2,11 +2,10 @@
 
 import sys
 
-from rpe_jax.cli.entry import run_command
-from rpe_jax.cli.interrupts import own_the_process
+from rpe_jax.cli.entry import prepare_process, run_command
 
 if __name__ == "__main__":
-    own_the_process()
+    prepare_process()
     from rpe_jax.cli import train  # it loads JAX
 
-    sys.exit(run_command("python -m experiments.mnist", train.Arguments, train.run))
+    sys.exit(run_command("python -m experiments.mnist", train.TrainArguments, train.run_train))

@@ -65,9 +65,9 @@ class Arguments:
     """Permute tokens against fixed positions, and compare one attention head's scores under five kinds of binding."""
 
     out: str = "runs/permutation"
-    """The folder for the pictures and permutation.json."""
+    """The folder for the plots and permutation.json."""
     draws: int = 200
-    """Random draws of the tokens and the projections. The figures are their mean; the heat maps show the first."""
+    """Random draws of the tokens and the projections. The results are their mean; the heat maps show the first."""
     seed: int = 0
     """Fixes the draws."""
     json: bool = False
@@ -113,7 +113,7 @@ def heat_maps(case: Case, results: dict[str, tuple[Scores, dict[str, float]]]) -
     panels = figure.subplots(4, len(results))
     moved = [case.words[index] for index in case.order]
     rows = ("before", "tokens permuted", "control:\nmatrix permuted", "tokens permuted\nminus control")
-    for column, (name, (scores, figures)) in zip(panels.T, results.items(), strict=True):
+    for column, (name, (scores, measures)) in zip(panels.T, results.items(), strict=True):
         matrices = [*(each[0] for each in scores), scores.after[0] - scores.control[0]]
         most = np.abs(matrices).max()
         for axes, matrix, words in zip(column, matrices, (case.words, moved, moved, moved), strict=True):
@@ -121,20 +121,20 @@ def heat_maps(case: Case, results: dict[str, tuple[Scores, dict[str, float]]]) -
             axes.set_xticks(range(len(words)), words, fontsize=7)
             axes.set_yticks(range(len(words)), words, fontsize=7)
             axes.tick_params(length=0)
-        column[0].set_title(f"{name}\nsensitivity {figures['sensitivity']:.2f}", fontsize=10)
+        column[0].set_title(f"{name}\nsensitivity {measures['sensitivity']:.2f}", fontsize=10)
         figure.colorbar(column[0].images[0], ax=column[-1], location="bottom", aspect=14).ax.tick_params(labelsize=7)
     for axes, name in zip(panels[:, 0], rows, strict=True):
         axes.set_ylabel(name)
     return figure
 
 
-def sensitivity_bars(figures: dict[str, dict[str, dict[str, float]]]) -> Figure:
+def sensitivity_bars(measures: dict[str, dict[str, dict[str, float]]]) -> Figure:
     """The sensitivity and the pooled output's change, for every case and binding."""
     figure = Figure(figsize=(9.5, 3.6), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     titles = {"sensitivity": "Sensitivity: scores against the control", "pooled_change": "Change of the pooled output"}
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
-        for index, (case, rows) in enumerate(figures.items()):
+        for index, (case, rows) in enumerate(measures.items()):
             values = [row[key] for row in rows.values()]
             bars = axes.barh(np.arange(len(rows)) + 0.28 * (index - 1), values, 0.26, label=case)
             axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
@@ -148,24 +148,29 @@ def sensitivity_bars(figures: dict[str, dict[str, dict[str, float]]]) -> Figure:
 def run(arguments: Arguments) -> int:
     if arguments.draws < 1 or not 0 <= arguments.seed < 2**32:
         raise UsageError("draws must be at least 1, and seed between 0 and 2**32 - 1.")
-    folder, figures = writable_folder(arguments.out), {}
+    folder, measures = writable_folder(arguments.out), {}
     for name, case in CASES.items():
         results = {binding: measure(case, spec, arguments.draws, arguments.seed) for binding, spec in BINDINGS.items()}
-        figures[name] = {binding: numbers for binding, (_, numbers) in results.items()}
+        measures[name] = {binding: numbers for binding, (_, numbers) in results.items()}
         write_atomically(folder / f"permutation-{name}.png", as_png(heat_maps(case, results)))
-    write_atomically(folder / "permutation-sensitivity.png", as_png(sensitivity_bars(figures)))
-    result: dict[str, Any] = {"draws": arguments.draws, "seed": arguments.seed, "encodings": BINDINGS, "cases": figures}
+    write_atomically(folder / "permutation-sensitivity.png", as_png(sensitivity_bars(measures)))
+    result: dict[str, Any] = {
+        "draws": arguments.draws,
+        "seed": arguments.seed,
+        "encodings": BINDINGS,
+        "cases": measures,
+    }
     write_json(folder / "permutation.json", result)
     if arguments.json:
         print_json(result)
         return 0
-    for name, rows in figures.items():
+    for name, rows in measures.items():
         print_table(
             CASES[name].title,
             ("Binding", "Change of the scores", "Sensitivity (against the control)", "Change of the pooled output"),
             [(binding, *(f"{value:.3f}" for value in row.values())) for binding, row in rows.items()],
         )
-    print(f"{CONCLUSION}\nThe pictures are in {folder}.")
+    print(f"{CONCLUSION}\nThe plots are in {folder}.")
     return 0
 
 

@@ -28,4 +28,4 @@ def options(folder: Path) -> dict[str, Any]:
 OPTIONS = options(Path("physionet2012"))
 
 if __name__ == "__main__":
-    sys.exit(run_command("python -m experiments.physionet", train.Arguments, train.run, **OPTIONS))
+    sys.exit(run_command("python -m experiments.physionet", train.TrainArguments, train.run_train, **OPTIONS))

@@ -60,11 +60,11 @@ def ensure_sample(folder: Path) -> None:
     write_atomically(folder / LABELS, "\n".join([*labels, ""]))
 
 
-def run(arguments: train.Arguments) -> int:
+def run(arguments: train.TrainArguments) -> int:
     if arguments.data == OPTIONS["data"]:
         ensure_sample(FOLDER)
-    return train.run(arguments)
+    return train.run_train(arguments)
 
 
 if __name__ == "__main__":
-    sys.exit(run_command("python -m experiments.qm9", train.Arguments, run, **OPTIONS))
+    sys.exit(run_command("python -m experiments.qm9", train.TrainArguments, run, **OPTIONS))

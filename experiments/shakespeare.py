@@ -2,7 +2,7 @@
 
 import sys
 
-from rpe_jax.cli import compare
+from rpe_jax.cli import study
 from rpe_jax.cli.entry import run_command
 
 if __name__ == "__main__":
@@ -20,4 +20,4 @@ if __name__ == "__main__":
         "timing": False,
     }
 
-    sys.exit(run_command("python -m experiments.shakespeare", compare.Arguments, compare.run, **defaults))
+    sys.exit(run_command("python -m experiments.shakespeare", study.CompareArguments, study.run_compare, **defaults))

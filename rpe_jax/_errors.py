@@ -1,13 +1,14 @@
-"""The errors that a user can mend, and the wording shared by their messages."""
+"""The errors that a user can fix, and the wording shared by their messages."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 OUT_OF_MEMORY = "Out of memory. Choose a smaller batch, model or image, or a larger patch."
 
 
 class UsageError(ValueError):
-    """A mistake in the caller's input. The message names the cause and the mend.
+    """A mistake in the caller's input. The message names the cause and the fix.
 
     Commands print it without a traceback and exit with status 2.
     """
@@ -64,3 +65,15 @@ def require_at_most(most: int, **values: int | None) -> None:
     for name, value in values.items():
         if value is not None and value > most:
             raise UsageError(f"{name} must be at most {most:,}, got {value:,}.")
+
+
+def require_seed(seed: int) -> None:
+    """Refuse a seed that JAX and NumPy do not both take."""
+    if not 0 <= seed < 2**32:
+        raise UsageError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
+
+
+def require_extra(package: str, extra: str) -> None:
+    """Refuse to go on without an optional dependency."""
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(f"This needs {package}. In the project's folder: pip install '.[{extra}]'")

@@ -40,26 +40,6 @@ def checked_value(name: str, value: Any, annotation: Any) -> Any:
         raise UsageError(f"{name} must be {_describe(annotation)}, got {value!r}.") from None
 
 
-def added_field(default: Any) -> Any:
-    """Declare a field that the first stored format lacks. `record_of` leaves it out while it has its default."""
-    return dataclasses.field(default=default, metadata={"added": True})
-
-
-def is_added(field: dataclasses.Field) -> bool:
-    return field.metadata.get("added", False)
-
-
-def record_of(instance: Any) -> dict[str, Any]:
-    """Return a dataclass as a dictionary to store. The hashes that name folders then stay as they were."""
-    record = {}
-    for field in dataclasses.fields(instance):
-        value = getattr(instance, field.name)
-        if is_added(field) and value == field.default:
-            continue
-        record[field.name] = record_of(value) if dataclasses.is_dataclass(value) else value
-    return record
-
-
 def require_positive(instance: Any, *names: str) -> None:
     """Refuse a named field that is zero or negative. None passes."""
     for name in names:

@@ -4,7 +4,7 @@ import io
 import logging
 import textwrap
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rpe_jax._errors import UsageError
 from rpe_jax._text import printable
@@ -28,6 +28,22 @@ def plot_text(text: str, width: int = 36) -> str:
     return lines.replace("$", r"\$")
 
 
+def subplots(title: str, rows: int, columns: int, size: tuple[float, float], **options: Any) -> tuple["Figure", Any]:
+    """Return a figure of this size and its grid of axes. Without pyplot, it needs no display and sets nothing."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=size, layout="constrained")
+    figure.suptitle(title)
+    return figure, figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def label_steps(axes: "Axes", name: str) -> None:
+    """Name the axes of a learning curve."""
+    axes.set(xlabel="step", ylabel=name, xlim=(0, None))
+    axes.locator_params(axis="x", nbins=6, integer=True)
+    axes.grid(alpha=0.3)
+
+
 def label_contexts(by_length: "Axes", by_position: "Axes", contexts: list[int], trained: int) -> None:
     """Name the axes of a language model's two panels, and mark the trained context in both."""
     ticks = sorted(set(contexts))
@@ -42,9 +58,9 @@ def label_contexts(by_length: "Axes", by_position: "Axes", contexts: list[int], 
 
 def as_png(figure: "Figure", dpi: int = 100) -> bytes:
     """Render a figure."""
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=dpi)
-    return picture.getvalue()
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=dpi)
+    return png.getvalue()
 
 
 def try_drawing(name: str, draw: Callable[[], "Figure | None"], dpi: int = 100) -> bytes | None:

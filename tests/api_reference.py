@@ -22,7 +22,8 @@ PACKAGES = (
 )
 # What the model's own parts call on each other.
 INTERNAL = {"accept", "apply", "encoding_dims", "encoding_in", "logits", "mix", "with_basis"}
-INTERNAL |= {"blocks", "constrained", "position_grid", "takes_padding", "unconstrainable"}
+INTERNAL |= {"blocks", "constrained", "takes_padding", "unconstrainable"}
+INTERNAL |= {"attention_logits", "head_spec", "place", "stem_spec"}
 # What the engine asks of data.
 INTERNAL |= {"examples", "kind", "lengths", "make_task"}
 LEAD = """# API reference
@@ -30,6 +31,17 @@ LEAD = """# API reference
 Every public name, with its arguments and the start of its docstring; `help(name)` has the rest. These names, the
 commands' flags and the stored formats stay supported. Anything else may change.
 """
+# The names that docs/architecture.md extends the code with.
+EXTENSION_POINTS = (
+    "nn.layers.Dense",
+    "nn.mixer.TokenMixer",
+    "nn.token_mixers.TOKEN_MIXERS",
+    "tasks.TASKS",
+    "tasks.Regression",
+    "data.readers.reader.Reader",
+    "data.formats.FORMATS",
+    "data.arrays.named.NamedArrays",
+)
 
 
 def arguments(value):
@@ -86,7 +98,14 @@ def page():
                 [entry(f".{n}", each, "  ") for n, each in sorted(members(value))] if inspect.isclass(value) else []
             )
         lines.append("")
-    return "\n".join(lines)
+    lines.append("## For extending the code\n\n[architecture.md](architecture.md#extending) has an example of each.\n")
+    for path in EXTENSION_POINTS:
+        module, _, name = f"rpe_jax.{path}".rpartition(".")
+        value = getattr(importlib.import_module(module), name)
+        if isinstance(value, tuple):
+            value = dict.fromkeys(each.__name__ for each in value)
+        lines.append(entry(f"{module}.{name}", value))
+    return "\n".join([*lines, ""])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,14 @@
-"""XLA's optimisations take far longer than a tiny model's few steps, so tests switch them."""
+"""XLA's optimisations take far longer than a tiny model's few steps, so tests switch them.
+
+With RPE_JAX_TEST_OPTIMISED set, every test compiles as users do.
+"""
 
 import contextlib
 import os
 
 import jax
+
+ALWAYS_OPTIMISED = bool(os.environ.get("RPE_JAX_TEST_OPTIMISED"))
 
 
 def compile_quickly():
@@ -20,7 +25,7 @@ def compile_quickly():
 def optimisations(*, on):
     name = "jax_disable_most_optimizations"
     before = jax.config.read(name)
-    jax.config.update(name, not on)
+    jax.config.update(name, not (on or ALWAYS_OPTIMISED))
     try:
         yield
     finally:

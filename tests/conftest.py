@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from rpe_jax.data.builtin import download
-from tests.compilation import compile_quickly, optimisations
+from rpe_jax.testing import probe
+from tests.compilation import ALWAYS_OPTIMISED, compile_quickly, optimisations
 
 pytest_plugins = ["tests.skips", "tests.torchvision_ops"]
 
@@ -16,7 +17,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # Training uses one of these unless a test asks for more. Commands leave a chosen number alone, so no test's result
 # depends on the machine's cores, or on which test came first.
 jax.config.update("jax_num_cpu_devices", 4)
-compile_quickly()
+if not ALWAYS_OPTIMISED:
+    compile_quickly()
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -64,6 +66,12 @@ def no_downloads():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(download, "_probe", loopback_only)
         yield
+
+
+@pytest.fixture(autouse=ALWAYS_OPTIMISED)
+def optimised_checker(monkeypatch):
+    """`check_encoding` switches the optimisations off itself."""
+    monkeypatch.setattr(probe, "_compiler_options", lambda: {"xla_allow_excess_precision": False})
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from tests.data.files import write_cifar, write_mnist
 from tests.data.samples import as_csv, clouds, events, write_molecules, write_pictures, write_stays, write_ts
 from tests.data.text.samples import prose, write_tokenizer
 from tests.pretrained.checkpoints import write_checkpoint
+from tests.scenes.samples import rooms, tubes, write_rooms
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,6 +23,10 @@ def blocks(text, language):
 def write_stand_ins(folder):
     """A folder with a model's name is read in place of the Hub."""
     write_pictures(folder / "pets", {"cat": 10, "dog": 10}, (16, 16))
+    write_rooms(folder / "rooms", rooms(20, (16, 16)))
+    write_rooms(folder / "new-rooms", rooms(2, (16, 16), seed=1))
+    np.savez(folder / "vessels.npz", **tubes(30))
+    np.savez(folder / "new-vessels.npz", images=tubes(2, seed=1)["images"])
     (folder / "events.csv").write_text(as_csv(events(20)), "utf-8")
     points, labels = clouds(20)
     np.savez(folder / "clouds.npz", points=np.concatenate(points), lengths=list(map(len, points)), labels=labels)

@@ -16,7 +16,7 @@ from beartype.door import is_bearable
 from jaxtyping import TypeCheckError, jaxtyped
 
 # JAX rebuilds a pytree around leaves of any kind, such as shapes and shardings.
-PYTREE_CLASSES = {"Neighbourhood", "Positions"}
+PYTREE_CLASSES = {"Neighbourhood", "Positions", "_Checked"}
 
 
 def has_shape(hint):

@@ -6,7 +6,6 @@ import pytest
 ALLOWED = {
     "set RPE_JAX_DATA_DIR to run the tests on the full data sets": "CI contacts no data host",
     "this user can read every file": "root ignores a file's permissions",
-    "cuDNN may work here": "the test is of the error on a machine without a GPU",
 }
 
 

@@ -17,7 +17,7 @@ from rpe_jax._plots import plot_text, try_drawing
 from rpe_jax.cli import main
 from rpe_jax.study import Report
 from rpe_jax.training import RunError
-from rpe_jax.training.run import checkpoints, experiment
+from rpe_jax.training.run import checkpoints
 from rpe_jax.training.run.checkpoints import Checkpoint, load_checkpoint, save_checkpoint, saved_steps
 from tests.study.made_up import tiny_dataset, write_study
 
@@ -73,7 +73,7 @@ def test_a_name_is_drawn_as_text(name):
 def test_a_plot_that_fails_costs_no_result(tiny, tmp_path, monkeypatch, caplog):
     run = tiny.copy("finished", tmp_path)
     (run / "result.json").unlink()
-    monkeypatch.setattr(experiment, "draw_curves", lambda *_: 1 / 0)
+    monkeypatch.setattr("rpe_jax.training.run.results.draw_curves", lambda *_, **__: 1 / 0)
     tiny.train(run)
     assert (run / "result.json").exists()
     assert "curves.png could not be drawn" in caplog.text

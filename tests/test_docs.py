@@ -8,10 +8,13 @@ import socket
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from rpe_jax.data import formats
+from rpe_jax.nn.token_mixers import TOKEN_MIXERS
+from rpe_jax.tasks import TASKS
 from tests import api_reference
 from tests.manual_files import FILE_NAME, PAGES, ROOT, blocks, write_stand_ins
 
@@ -20,15 +23,22 @@ def no_network(*arguments, **options):
     pytest.fail("An example in the documentation tried to use the network.")
 
 
+@pytest.fixture
+def restored_tables(monkeypatch):
+    """Undo what the examples add."""
+    monkeypatch.setattr(formats, "FORMATS", formats.FORMATS)
+    with mock.patch.dict(TASKS), mock.patch.dict(TOKEN_MIXERS):
+        yield
+
+
 @pytest.mark.slow
-@pytest.mark.usefixtures("quick_compile")
+@pytest.mark.usefixtures("quick_compile", "restored_tables")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p.read_text("utf-8"), "python")], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
     text, script = page.read_text("utf-8"), types.ModuleType("documentation")
     write_stand_ins(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, script.__name__, script)
-    monkeypatch.setattr(formats, "FORMATS", formats.FORMATS)  # an example adds one
     monkeypatch.setattr(socket, "getaddrinfo", no_network)
     monkeypatch.setattr(socket.socket, "connect", no_network)
     for block in blocks(text, "python"):

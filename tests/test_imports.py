@@ -21,6 +21,11 @@ def test_the_core_needs_only_jax_and_makes_no_array():
     assert result.stdout == "[] []\n"
 
 
+@pytest.mark.slow
+def test_the_flax_adapters_load_no_model():
+    subprocess.run([sys.executable, "-m", "tests.standalone", "flax"], cwd=ROOT, check=True)
+
+
 def imported_modules(file):
     for node in ast.walk(ast.parse(file.read_text("utf-8"))):
         if isinstance(node, ast.ImportFrom):

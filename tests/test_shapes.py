@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jaxtyping import Array, Float, TypeCheckError
 
-from rpe_jax.functional.resize import resize_rows
+from rpe_jax.functional.tables import resize_rows
 from rpe_jax.nn.context import Context
 from tests.shapes import check_shapes
 

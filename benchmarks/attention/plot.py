@@ -1,8 +1,9 @@
 """Time and memory against tokens."""
 
-import io
 import math
 from typing import Any
+
+from rpe_jax._plots import as_png
 
 _STYLES = {"rpe_jax": "o-", "torch": "s--"}
 
@@ -34,13 +35,13 @@ def draw_attention(rows: list[dict[str, Any]]) -> bytes:
         axes.set_xticks([], minor=True)
         axes.grid(alpha=0.3)
     time.legend(fontsize="small")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=100)
-    return picture.getvalue()
+    return as_png(figure, dpi=100)
 
 
 def _label(row: dict[str, Any]) -> str:
     label = f"{row['encoding']}, {row['heads']} heads of {row['head_dim']}".replace("$", r"\$")
     if row["causal"]:
-        return f"{label}, causal"
+        label += ", causal"
+    if not row["gradient"]:
+        label += ", inference"
     return label

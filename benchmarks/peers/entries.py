@@ -5,9 +5,10 @@ from jax.sharding import Mesh
 
 from benchmarks.peers import require_installed
 from benchmarks.workload import Entry
+from rpe_jax._cores import usable_cores
 from rpe_jax._errors import UsageError
 from rpe_jax.data import Split
-from rpe_jax.engine.devices import on_cpu, usable_cores
+from rpe_jax.engine.devices import on_cpu
 from rpe_jax.training.options.plan import Plan
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import jax
 
+from rpe_jax._cores import usable_cores
 from rpe_jax._errors import UsageError
-from rpe_jax.engine.devices import usable_cores
 
 
 def mambapy_gradient(width: int, tokens: int) -> Callable[[], None]:

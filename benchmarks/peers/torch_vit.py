@@ -42,6 +42,7 @@ class TorchViT(nn.Module):
     def __init__(self, plan: Plan, cut: bool = False) -> None:
         super().__init__()
         config, dims = plan.model, plan.model.dims
+        assert isinstance(config.patch_size, int)
         width, hidden, self.patch = config.embed_dim, round(config.mlp_ratio * config.embed_dim), config.patch_size
         rotary = RotaryEmbedding(dims.head_dim)
         self.register_buffer("mean", torch.tensor(plan.preprocessing.mean))

@@ -1,1 +1,1 @@
-"""Five kinds of encoding on five kinds of data: the comparison that opens docs/results.md."""
+"""The published comparisons of encodings, which docs/results.md shows."""

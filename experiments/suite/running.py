@@ -10,29 +10,34 @@ from typing import Any
 import tyro
 
 from benchmarks.machine import describe_machine
-from experiments.suite.studies import BASELINE, STUDIES, Folders, Options, Study
-from experiments.suite.summary import markdown_table, read_rows
+from experiments.suite.studies import FOUNDING, STUDIES, Folders, Options, Study
+from experiments.suite.summary import all_tables
 from rpe_jax._errors import RunError, require_choice
 from rpe_jax._files import write_json
 from rpe_jax.engine import make_mesh
-from rpe_jax.study import StudyConfig, Variant, compare
+from rpe_jax.study import StudyConfig, compare
 from rpe_jax.study.folder import read_optional
+from rpe_jax.study.reporting.summary import compare_by_metric
+from rpe_jax.tasks import METRICS
 from rpe_jax.training import evaluate_run, use_compile_cache, use_cpu_cores
 
 logger = logging.getLogger("rpe_jax")
+_STATISTICS = ("mean", "interval", "difference", "difference_interval", "detectable_difference", "verdict")
+_SETTINGS = ("encoding", "parameters", "steps", "batch_size", "learning_rate", "sweep")
+_TIMES = ("train_seconds", "inference_ms_per_batch")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """Compare five kinds of encoding on five kinds of data. The same command resumes.
+    """Run the published comparisons of encodings. The same command resumes.
 
-    Example: python -m experiments.suite shakespeare osuleaf --data-dir ~/data
+    Example: python -m experiments.suite mnist cifar10
     """
 
     names: tyro.conf.Positional[tuple[str, ...]] = tuple(STUDIES)
     """The studies to run."""
     data_dir: Path | None = None
-    """Holds physionet2012/, ucr/OSULeaf/ and any built-in data. Default: RPE_JAX_DATA_DIR, or the current folder."""
+    """Holds physionet2012/, ucr/OSULeaf/, 3d/ and any built-in data. Default: RPE_JAX_DATA_DIR, or ./"""
     out: Path = Path("studies/suite")
     """Gets a study folder and a NAME.json for each study."""
     seeds: int = 5
@@ -53,19 +58,16 @@ class Arguments:
 
 
 def study_config(name: str, arguments: Arguments) -> StudyConfig:
-    """Return a study's options, with the baseline as its first variant."""
     study = STUDIES[name]
-    kinds = sorted(study.encodings, key=lambda kind: kind != BASELINE)
     options = {**study.data(arguments.folders), **study.training}
     if arguments.max_steps is not None:
         options["max_steps"] = arguments.max_steps
     return StudyConfig(
         **options,
-        variants=[Variant(study.encodings[kind], label=kind) for kind in kinds],
-        learning_rates=study.learning_rates,
+        variants=sorted(study.variants, key=lambda variant: variant.label != study.baseline),
         seeds=arguments.seeds,
         workers=arguments.workers,
-        timing=False,
+        timing=name in FOUNDING,
         out=arguments.out / name,
     )
 
@@ -81,16 +83,38 @@ def transfer_score(run: Path, options: Options, metric: str, data_dir: Path | No
     return scores[key]
 
 
-def variant_record(variant: dict[str, Any], study: Study, report: dict[str, Any], folders: Folders) -> dict[str, Any]:
-    """Return what is kept of one variant of a report: its settings, and its scores in the order of the seeds."""
-    runs = sorted(variant["runs"], key=lambda run: run["seed"])
-    paths = [Path(report["study"], run["run"]) for run in runs]
-    record = {name: variant[name] for name in ("encoding", "parameters", "steps", "learning_rate", "sweep")}
-    record["scores"] = [run["score"] for run in runs]
-    record["transfers"] = {}
-    for title, options in study.transfers.items():
-        record["transfers"][title] = [transfer_score(path, options, report["metric"], folders.data) for path in paths]
-    return record
+def transfer_records(report: dict[str, Any], options: Options, data_dir: Path | None) -> dict[str, Any]:
+    """Compare the variants in another condition. As for a probe, the statistics are over seeds alone."""
+    metric = report["metric"]
+    scores = []
+    for variant in report["variants"]:
+        folders = {run["seed"]: Path(report["study"], run["run"]) for run in variant["runs"]}
+        scores.append({seed: transfer_score(folder, options, metric, data_dir) for seed, folder in folders.items()})
+    comparisons = compare_by_metric(scores, METRICS[metric], report["test_examples"])
+    records = {}
+    for variant, own, comparison in zip(report["variants"], scores, comparisons, strict=True):
+        statistics = {name: getattr(comparison, name) for name in _STATISTICS}
+        records[variant["label"]] = statistics | {"scores": list(own.values())}
+    return records
+
+
+def study_record(report: dict[str, Any], study: Study, data_dir: Path | None) -> dict[str, Any]:
+    """Return what is kept of a report. Scores are in the order of the seeds."""
+    kept = _SETTINGS + _STATISTICS
+    if report["timing"] == "interleaved":
+        kept += _TIMES
+    variants = {}
+    for variant in report["variants"]:
+        scores = [run["score"] for run in variant["runs"]]
+        variants[variant["label"]] = {name: variant[name] for name in kept} | {"scores": scores}
+    return {
+        "metric": report["metric"],
+        "test_examples": report["test_examples"],
+        "constant": report["baseline_metrics"][report["metric"]],
+        "variants": variants,
+        "transfers": {title: transfer_records(report, each, data_dir) for title, each in study.transfers.items()},
+        "machine": describe_machine(make_mesh(1)),
+    }
 
 
 def run_one(name: str, arguments: Arguments) -> None:
@@ -99,18 +123,9 @@ def run_one(name: str, arguments: Arguments) -> None:
     report = compare(study_config(name, arguments)).to_json()
     if report["problems"]:
         raise RunError(f"Runs of {name} failed; see its report in {report['study']}. The same command tries again.")
-    variants = {}
-    for variant in report["variants"]:
-        variants[variant["label"]] = variant_record(variant, STUDIES[name], report, arguments.folders)
-    record = {
-        "metric": report["metric"],
-        "test_examples": report["test_examples"],
-        "constant": report["baseline_metrics"][report["metric"]],
-        "variants": variants,
-        "machine": describe_machine(make_mesh(1)),
-    }
-    write_json(arguments.out / f"{name}.json", record)
-    logger.info("%s took %.1f minutes.", name, (time.monotonic() - started) / 60)
+    write_json(arguments.out / f"{name}.json", study_record(report, STUDIES[name], arguments.folders.data))
+    minutes = (time.monotonic() - started) / 60
+    logger.info("%s is complete, after %.1f minutes. Its report is in %s.", name, minutes, report["study"])
 
 
 def run(arguments: Arguments) -> int:
@@ -119,5 +134,5 @@ def run(arguments: Arguments) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the next study's workers need the GPU too
     for name in arguments.names:
         run_one(name, arguments)
-    print(markdown_table(read_rows(arguments.out)))
+    print("\n\n".join(all_tables(arguments.out)))
     return 0

@@ -1,16 +1,18 @@
 """What each study of the suite trains, and on which data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from experiments import physionet, qm9
+from rpe_jax.study import Variant
 
 Options = Mapping[str, Any]
 
-# The kinds of encoding, in the table's order. Differences are from the baseline.
-KINDS = ("none", "absolute", "RoPE", "Cayley-STRING", "bias")
-BASELINE = "RoPE"
+FOUNDING = {"mnist": "MNIST", "cifar10": "CIFAR-10"}  # the studies of the README's table, with their names there
+SPARSE = {fraction: f"sparse-cayley(fraction={fraction})" for fraction in (0.05, 0.2, 0.5)}
+ROTARY = ("rope", "rope-mixed", "cayley", "reflection", *SPARSE.values())
+SAME_START = "base=10,directions=axial"  # with these options, each of ROTARY starts as the same function
 
 
 class Folders(NamedTuple):
@@ -26,17 +28,17 @@ class Study(NamedTuple):
     Attributes:
         title: the data and the score, for the table.
         data: returns the options that read the data.
-        encodings: a spec for each kind. Those that have frequencies start from the same range.
+        variants: the rows of the table. Their frequencies start from the same range.
+        baseline: the label of the row that differences are from.
         training: further options of `StudyConfig`.
-        learning_rates: every variant is tried at each, and keeps its best on the validation split.
         transfers: other conditions in which the trained models are scored, as options of `evaluate_run`, by title.
     """
 
     title: str
     data: Callable[[Folders], Options]
-    encodings: Mapping[str, str]
+    variants: Sequence[Variant]
+    baseline: str
     training: Options
-    learning_rates: tuple[float, ...]
     transfers: Mapping[str, Options] = {}
 
 
@@ -58,76 +60,127 @@ def _osuleaf(folders: Folders) -> Options:
     return {"data": str((folders.data or Path()) / "ucr/OSULeaf/OSULeaf_TRAIN.ts")}
 
 
-_CIFAR_TRAINING = {"embed_dim": 64, "num_heads": 4, "depth": 3, "batch_size": 64, "epochs": 1}
+def _arrays(name: str, **options: Any) -> Callable[[Folders], Options]:
+    return lambda folders: {"data": str((folders.data or Path()) / "3d" / name), **options}
+
+
+def _by_spec(*specs: str) -> list[Variant]:
+    return [Variant(spec, label=spec) for spec in specs]
+
+
+def _by_name(*specs: str) -> list[Variant]:
+    """Label each encoding without its options."""
+    return [Variant(spec, label=spec.partition("(")[0]) for spec in specs]
+
+
+def _with_depth(encoding: str, uses: Sequence[str] = ("none", "channel", "coordinate", "both")) -> list[Variant]:
+    return [Variant(encoding, label=f"{encoding}, {use}", options={"depth_as": use}) for use in uses]
+
 
 STUDIES = {
+    "mnist": Study(
+        title="MNIST, accuracy in %",
+        data=_built_in("mnist"),
+        variants=_by_spec(*ROTARY),
+        baseline="rope-mixed",
+        training={"rotary_defaults": SAME_START},
+    ),
     "cifar10": Study(
-        "CIFAR-10, accuracy in %",
-        _built_in("cifar10"),
-        {"none": "none", "absolute": "learned", "RoPE": "rope-mixed", "Cayley-STRING": "cayley", "bias": "alibi"},
-        _CIFAR_TRAINING,
-        (3e-3, 6e-3, 1.2e-2),
-        {"at 48 x 48 pixels": {"resolution": (48, 48), "coordinates": "rescaled"}},
+        title="CIFAR-10, accuracy in %",
+        data=_built_in("cifar10"),
+        variants=_by_spec(*ROTARY, "none", "learned", "relative-bias"),
+        baseline="rope-mixed",
+        training={"rotary_defaults": SAME_START, "embed_dim": 64, "num_heads": 4, "epochs": 4, "learning_rate": 6e-3},
     ),
     "linear": Study(
-        "CIFAR-10, linear attention",
-        _built_in("cifar10"),
-        {"RoPE": "rope-mixed", "Cayley-STRING": "cayley"},
-        _CIFAR_TRAINING | {"architectures": ("linear",)},
-        (3e-3, 6e-3, 1.2e-2),
+        title="CIFAR-10 with linear attention, accuracy in %",
+        data=_built_in("cifar10"),
+        variants=_by_name("rope-mixed", "cayley"),
+        baseline="rope-mixed",
+        training={
+            "architectures": ("linear",),
+            "embed_dim": 64,
+            "num_heads": 4,
+            "depth": 3,
+            "batch_size": 64,
+            "epochs": 1,
+            "learning_rates": (3e-3, 6e-3, 1.2e-2),
+        },
     ),
     "shakespeare": Study(
-        "Shakespeare, loss in nats",
-        _built_in("shakespeare"),
-        {"none": "none", "absolute": "sinusoidal", "RoPE": "rope", "Cayley-STRING": "cayley", "bias": "alibi"},
-        {
+        title="Shakespeare, loss in nats",
+        data=_built_in("shakespeare"),
+        variants=_by_name("none", "sinusoidal", "rope", "rope-mixed", "cayley", "alibi"),
+        baseline="rope-mixed",
+        training={
+            "rotary_defaults": "base=10000",
             "context": 64,
             "batch_size": 12,
             "embed_dim": 64,
             "depth": 3,
             "max_steps": 1500,
-            "rotary_defaults": "base=10000",
+            "learning_rates": (3e-3, 6e-3, 1.2e-2),
         },
-        (3e-3, 6e-3, 1.2e-2),
-        {"at 8 times the context": {"context": 512}},
+        transfers={"At context 512": {"context": 512}},
     ),
     "qm9": Study(
-        "QM9 HOMO, MAE in meV",
-        _qm9,
-        {
-            "none": "none",
-            "absolute": "sinusoidal(wavelengths=(1.5,15))",
-            "RoPE": "rope-mixed",
-            "Cayley-STRING": "cayley",
-            "bias": "distance",
+        title="QM9 HOMO, MAE in meV",
+        data=_qm9,
+        variants=_by_name("none", "sinusoidal(wavelengths=(1.5,15))", "rope-mixed", "cayley", "distance"),
+        baseline="rope-mixed",
+        training={
+            "rotary_defaults": "wavelengths=(1.5,15)",
+            "depth": 3,
+            "epochs": 6,
+            "learning_rates": (3e-3, 6e-3, 1.2e-2),
         },
-        {"depth": 3, "epochs": 6, "rotary_defaults": "wavelengths=(1.5,15)"},
-        (3e-3, 6e-3, 1.2e-2),
     ),
     "physionet": Study(
-        "PhysioNet 2012, AUROC in %",
-        _physionet,
-        {
-            "none": "none",
-            "absolute": "sinusoidal(wavelengths=(2,200))",
-            "RoPE": "rope",
-            "Cayley-STRING": "cayley",
-            "bias": "alibi",
+        title="PhysioNet 2012, AUROC in %",
+        data=_physionet,
+        variants=_by_name("none", "sinusoidal(wavelengths=(2,200))", "rope", "cayley", "alibi"),
+        baseline="rope",
+        training={
+            "rotary_defaults": "wavelengths=(2,200)",
+            "position_unit": (3600,),  # hours
+            "epochs": 3,
+            "learning_rates": (1e-3, 2e-3, 4e-3),
         },
-        {"position_unit": (3600,), "epochs": 3, "rotary_defaults": "wavelengths=(2,200)"},  # in hours
-        (1e-3, 2e-3, 4e-3),
     ),
     "osuleaf": Study(
-        "OSULeaf, accuracy in %",
-        _osuleaf,
-        {
-            "none": "none",
-            "absolute": "sinusoidal(wavelengths=(16,850))",
-            "RoPE": "rope",
-            "Cayley-STRING": "cayley",
-            "bias": "alibi(scale=0.125)",  # a token is 8 steps
+        title="OSULeaf, accuracy in %",
+        data=_osuleaf,
+        # A token is 8 steps, hence ALiBi's scale.
+        variants=_by_name("none", "sinusoidal(wavelengths=(16,850))", "rope", "cayley", "alibi(scale=0.125)"),
+        baseline="rope",
+        training={"rotary_defaults": "wavelengths=(16,850)", "learning_rates": (1.5e-3, 3e-3, 6e-3)},
+    ),
+    "rgbd": Study(
+        title="NYU Depth V2, mean IoU in %",
+        data=_arrays("nyu-depth-654.npz", task="segmentation"),
+        variants=[
+            *_with_depth("learned", ("none", "channel")),
+            *_with_depth("rope-mixed"),
+            *_with_depth("cayley"),
+            *_with_depth("circulant"),
+        ],
+        baseline="rope-mixed, none",
+        training={
+            "resolution": "48x64",
+            "stem": "patch",
+            "patch_size": 4,
+            "depth": 2,
+            "epochs": 8,
+            "flip": True,
+            "crop_padding": 0,
+            "keep": "last",
         },
-        {"rotary_defaults": "wavelengths=(16,850)"},
-        (1.5e-3, 3e-3, 6e-3),
+    ),
+    "vessels": Study(
+        title="VesselMNIST3D, AUROC in %",
+        data=_arrays("vesselmnist3d.npz", volumes=True, metric="auroc"),
+        variants=_by_name("none", "learned", "rope", "rope-mixed", "cayley"),
+        baseline="rope-mixed",
+        training={"resolution": "16x16x16", "patch_size": 4, "epochs": 30, "keep": "last"},
     ),
 }

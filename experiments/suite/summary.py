@@ -1,141 +1,169 @@
-"""The suite's table and figure, from its stored scores: `python -m experiments.suite.summary`."""
+"""The suite's tables and plot, from its stored scores: `python -m experiments.suite.summary`."""
 
 import dataclasses
 import json
-import math
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import tyro
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from experiments.suite.studies import BASELINE, KINDS, STUDIES
+from experiments.suite.studies import FOUNDING, SPARSE, STUDIES
 from rpe_jax._errors import UsageError
 from rpe_jax._files import write_atomically
 from rpe_jax._plots import as_png
 from rpe_jax.cli.entry import run_command
-from rpe_jax.study.reporting.analysis import compare_by_metric
-from rpe_jax.study.reporting.statistics import Comparison
-from rpe_jax.tasks import METRICS, Metric
+from rpe_jax.tasks import METRICS
 
 PUBLISHED = Path(__file__).parents[1] / "results/suite"
+Record = dict[str, Any]
 _MARKS = {"better": " ▲", "worse": " ▼"}
-_COLOURS = {"better": "#0072b2", "worse": "#d55e00"}
-_PANELS_ACROSS = 4
+_FRACTIONS = {"rope-mixed": 0.0, **{label: fraction for fraction, label in SPARSE.items()}, "cayley": 1.0}
+_REFERENCES = {"rope": "#d55e00", "reflection": "#009e73"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """Print the suite's table as Markdown, and draw its figure."""
+    """Print the suite's tables as Markdown, and draw its plot."""
 
     folder: tyro.conf.Positional[Path | None] = None
     """The suite's --out. By default the published results."""
     figure: Path | None = None
-    """Where to write a PNG of the paired differences."""
+    """Where to write a PNG of accuracy against the sparse fraction, for mnist and cifar10."""
 
 
-class Row(NamedTuple):
-    """One study in one condition. `condition` is empty for the one that it was trained in."""
-
-    study: str
-    condition: str
-    metric: Metric
-    constant: float
-    by_kind: dict[str, Comparison]
-
-
-def read_rows(folder: Path) -> list[Row]:
-    """Return the rows of all studies that have a record in this folder."""
-    rows = []
-    for name, study in STUDIES.items():
-        path = folder / f"{name}.json"
-        if not path.exists():
-            continue
-        record = json.loads(path.read_text("utf-8"))
-        variants = record["variants"]
-        rows.append(_row(study.title, "", record, {kind: own["scores"] for kind, own in variants.items()}))
-        for condition in variants[BASELINE]["transfers"]:
-            scores = {kind: own["transfers"][condition] for kind, own in variants.items()}
-            rows.append(_row(study.title, condition, record, scores))
-    if not rows:
+def read_records(folder: Path) -> dict[str, Record]:
+    """Return the records that a folder holds, by the name of their study."""
+    paths = {name: folder / f"{name}.json" for name in STUDIES}
+    records = {name: json.loads(path.read_text("utf-8")) for name, path in paths.items() if path.exists()}
+    if not records:
         raise UsageError(f"{folder} has no results of the suite. Run python -m experiments.suite --out {folder} first.")
-    return rows
+    for name, record in records.items():
+        if record["variants"].keys() != {variant.label for variant in STUDIES[name].variants}:
+            raise UsageError(f"{paths[name]} has other variants than the study {name}. Run that with another --out.")
+    return records
 
 
-def _row(study: str, condition: str, record: dict[str, Any], scores: dict[str, list[float]]) -> Row:
-    metric = METRICS[record["metric"]]
-    kinds = sorted(scores, key=lambda kind: kind != BASELINE)
-    by_seed = [dict(enumerate(scores[kind])) for kind in kinds]
-    comparisons = compare_by_metric(by_seed, metric, record["test_examples"])
-    return Row(study, condition, metric, record["constant"], dict(zip(kinds, comparisons, strict=True)))
+def all_tables(folder: Path) -> list[str]:
+    records = read_records(folder)
+    tables = [study_table(name, record) for name, record in records.items() if name not in FOUNDING]
+    if founding := _founding(records):
+        tables.insert(0, founding_table(founding))
+    return tables
 
 
-def markdown_table(rows: list[Row]) -> str:
-    """Return each mean with half of its 95% interval, and a mark where it differs detectably from the baseline's."""
-    lines = [["Data and score", "Constant", *KINDS], ["---", *["--:"] * (len(KINDS) + 1)]]
-    for row in rows:
-        title = f"… {row.condition}" if row.condition else row.study
-        lines.append([title, _number(row.constant, row), *(_cell(row, kind) for kind in KINDS)])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def _founding(records: dict[str, Record]) -> dict[str, Record]:
+    return {name: records[name] for name in FOUNDING if name in records}
 
 
-def _cell(row: Row, kind: str) -> str:
-    found = row.by_kind.get(kind)
-    if found is None or found.mean is None:
-        return ""
-    text = _number(found.mean, row)
-    if found.interval is not None:
-        text += f" ± {_number(found.interval[1] - found.mean, row)}"
-    return text + _MARKS.get(found.verdict, "")
+def founding_table(records: dict[str, Record]) -> str:
+    """Return a row for each encoding, with its accuracy and times on each data set, and its parameters."""
+    header = ["Encoding"]
+    for name in records:
+        header += [f"{FOUNDING[name]}, %", "Training, s", "Inference, ms"]
+    lines = [[*header, "Parameters"]]
+    for label in dict.fromkeys(str(variant.label) for name in records for variant in STUDIES[name].variants):
+        cells = [cell for record in records.values() for cell in _accuracy_and_times(record, label)]
+        variants = next(record["variants"] for record in records.values() if label in record["variants"])
+        parameters = variants[label]["parameters"] - variants["rope"]["parameters"]
+        lines.append([f"`{label}`", *cells, f"{parameters:,}"])
+    constants = [cell for record in records.values() for cell in (_number(record["constant"], record), "", "")]
+    lines.append(["Constant", *constants, ""])
+    return _markdown(lines)
 
 
-def _number(value: float, row: Row) -> str:
-    """Show shares in percent, and give every number of a row the decimals that suit its constant's size."""
-    if row.metric.is_share:
-        return f"{100 * value:.1f}"
-    decimals = 3 if row.constant < 10 else 0
-    return f"{value:.{decimals}f}"
+def _accuracy_and_times(record: Record, label: str) -> list[str]:
+    variant = record["variants"].get(label)
+    if variant is None:
+        return ["", "", ""]
+    accuracy = _score(variant, record) + _MARKS.get(variant["verdict"], "")
+    return [accuracy, f"{variant['train_seconds']:.0f}", f"{variant['inference_ms_per_batch']:.1f}"]
 
 
-def forest_plot(rows: list[Row]) -> Figure:
-    """Draw a panel for each row, with the paired differences from the baseline."""
-    lines = math.ceil(len(rows) / _PANELS_ACROSS)
-    figure = Figure(figsize=(12, 0.6 + 2.2 * lines), layout="constrained")
-    panels = list(figure.subplots(lines, _PANELS_ACROSS, sharey=True, squeeze=False).flat)
-    for axes, row in zip(panels, rows, strict=False):
-        _draw_panel(axes, row)
-    for axes in panels[len(rows) :]:
-        axes.set_visible(False)
-    figure.suptitle(f"Difference from {BASELINE}, with 95% intervals. Blue is detectably better, and orange worse")
+def study_table(name: str, record: Record) -> str:
+    """Return a row for each variant, with its score and its difference from the baseline in each condition."""
+    study = STUDIES[name]
+    conditions = {"Score": record["variants"], **record["transfers"]}
+    lines = [[study.title, *(cell for title in conditions for cell in (title, "Difference"))]]
+    for label in (str(variant.label) for variant in study.variants):
+        cells = [label]
+        for variants in conditions.values():
+            cells.append(_score(variants[label], record))
+            cells.append("baseline" if label == study.baseline else _difference(variants[label], record))
+        lines.append(cells)
+    lines.append(["Constant", *[_number(record["constant"], record), ""] * len(conditions)])
+    return _markdown(lines)
+
+
+def _score(variant: Record, record: Record) -> str:
+    text = _number(variant["mean"], record)
+    if variant["interval"] is not None:
+        text += f" ± {_number(_margin(variant['interval']), record)}"
+    return text
+
+
+def _difference(variant: Record, record: Record) -> str:
+    text = _number(variant["difference"], record, "+").replace("-", "\N{MINUS SIGN}")
+    if variant["difference_interval"] is not None:
+        text += f" ± {_number(_margin(variant['difference_interval']), record)}"
+    return text + _MARKS.get(variant["verdict"], "")
+
+
+def _margin(interval: list[float]) -> float:
+    low, high = interval
+    return (high - low) / 2
+
+
+def _number(value: float, record: Record, sign: str = "") -> str:
+    """Show shares in percent, and give every number of a study the decimals that suit its scores."""
+    if METRICS[record["metric"]].is_share:
+        best = max(variant["mean"] for variant in record["variants"].values())
+        decimals = 2 if best > 0.98 else 1
+        return f"{100 * value:{sign}.{decimals}f}"
+    decimals = 3 if record["constant"] < 10 else 0
+    return f"{value:{sign}.{decimals}f}"
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    header, *rows = lines
+    alignment = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, alignment, *rows))
+
+
+def sparsity_plot(records: dict[str, Record]) -> Figure:
+    """Draw accuracy against the share of S that is learned, in a panel for each data set."""
+    figure = Figure(figsize=(4.8 * len(records), 3.3), layout="constrained")
+    panels = figure.subplots(1, len(records), squeeze=False)[0]
+    for axes, (name, record) in zip(panels, records.items(), strict=True):
+        _draw_panel(axes, record["variants"])
+        axes.set_title(FOUNDING[name])
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2 * len(records))
     return figure
 
 
-def _draw_panel(axes: Axes, row: Row) -> None:
-    kinds = [kind for kind in KINDS if kind != BASELINE]
-    scale = row.metric.scale
-    for height, kind in enumerate(kinds):
-        found = row.by_kind.get(kind)
-        if found is None or found.difference is None:
-            continue
-        colour = _COLOURS.get(found.verdict, "dimgrey")
-        axes.plot(scale * found.difference, height, "o", color=colour, markersize=5)
-        if found.difference_interval is not None:
-            low, high = found.difference_interval
-            axes.hlines(height, scale * low, scale * high, color=colour)
-    axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(kinds)), kinds)
-    axes.set_ylim(len(kinds) - 0.5, -0.5)
-    axes.set_title(f"{row.study}\n{row.condition}".strip(), fontsize=10)
-    axes.set_xlabel("better →" if row.metric.higher_is_better else "← better")
+def _draw_panel(axes: Axes, variants: dict[str, Record]) -> None:
+    fractions = list(_FRACTIONS.values())
+    means = [100 * variants[label]["mean"] for label in _FRACTIONS]
+    seeds = [[100 * score for score in variants[label]["scores"]] for label in _FRACTIONS]
+    axes.plot(fractions, means, "o-", color="#0072b2", label="Cayley-STRING, mean")
+    axes.plot(fractions, seeds, ".", color="#0072b2", alpha=0.35)[0].set_label("one seed")
+    for label, colour in _REFERENCES.items():
+        axes.axhline(100 * variants[label]["mean"], color=colour, linestyle="--", label=f"{label}, mean")
+    axes.set_xlabel("fraction of S that is learned\n(0 is rope-mixed, and 1 is cayley)")
+    axes.set_ylabel("test accuracy, %")
 
 
 def run(arguments: Arguments) -> int:
-    rows = read_rows(arguments.folder or PUBLISHED)
-    print(markdown_table(rows))
-    if arguments.figure is not None:
-        write_atomically(arguments.figure, as_png(forest_plot(rows), dpi=110))
+    folder = arguments.folder or PUBLISHED
+    print("\n\n".join(all_tables(folder)))
+    if arguments.figure is None:
+        return 0
+    founding = _founding(read_records(folder))
+    if not founding:
+        raise UsageError(f"The plot needs the study mnist or cifar10, and {folder} has neither.")
+    write_atomically(arguments.figure, as_png(sparsity_plot(founding), dpi=110))
     return 0
 
 

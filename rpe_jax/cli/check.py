@@ -12,7 +12,7 @@ _SIZES = ("num_heads", "head_dim", "coords", "kv_heads", "width", "grid")
 
 
 @dataclasses.dataclass(frozen=True)
-class Arguments:
+class CheckArguments:
     """Check an encoding with random parameters. Exits with 0 if it passes, and 1 if a check fails.
 
     Example: rpe-jax check my_module:MyEncoding --coords 3
@@ -40,7 +40,7 @@ class Arguments:
     """Print the report as JSON."""
 
 
-def run(arguments: Arguments) -> int:
+def run_check(arguments: CheckArguments) -> int:
     subject = encoding(arguments.spec)
     sizes = {name: value for name in _SIZES if (value := getattr(arguments, name)) is not None}
     dims = fitting_dims(subject, **sizes) if sizes else None

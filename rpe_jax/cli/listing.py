@@ -7,12 +7,12 @@ from rpe_jax.cli.output import print_json, print_table
 from rpe_jax.data import DATASETS
 from rpe_jax.encodings import ENCODINGS
 from rpe_jax.nn import ARCHITECTURES
-from rpe_jax.tasks import TASKS, Task
+from rpe_jax.tasks import TASKS
 from rpe_jax.training import PRESETS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments:
+class ListArguments:
     """List the names that --encoding, --architecture, --data, --preset and --task take.
 
     Example: rpe-jax list --json
@@ -22,15 +22,12 @@ class Arguments:
     """Print JSON instead of tables."""
 
 
-def run(arguments: Arguments) -> int:
-    tables = {
-        "encodings": {name: (inspect.getdoc(cls) or "").partition("\n")[0] for name, cls in ENCODINGS.items()},
-        **{
-            kind: {name: entry.description for name, entry in table.items()}
-            for kind, table in (("architectures", ARCHITECTURES), ("datasets", DATASETS), ("presets", PRESETS))
-        },
-        "tasks": {name: _describe_task(cls) for name, cls in TASKS.items()},
-    }
+def run_list(arguments: ListArguments) -> int:
+    tables = {"encodings": {name: _summary(cls) for name, cls in ENCODINGS.items()}}
+    for kind, table in ("architectures", ARCHITECTURES), ("datasets", DATASETS), ("presets", PRESETS):
+        tables[kind] = {name: entry.description for name, entry in table.items()}
+    metrics = {name: ", ".join(metric.name for metric in cls.metrics) for name, cls in TASKS.items()}
+    tables["tasks"] = {name: f"{_summary(cls)} Metrics: {metrics[name]}." for name, cls in TASKS.items()}
     if arguments.json:
         print_json({kind: [{"name": n, "description": d} for n, d in table.items()] for kind, table in tables.items()})
     else:
@@ -39,6 +36,5 @@ def run(arguments: Arguments) -> int:
     return 0
 
 
-def _describe_task(cls: type[Task]) -> str:
-    summary = (inspect.getdoc(cls) or "").partition("\n")[0]
-    return f"{summary} Metrics: {', '.join(metric.name for metric in cls.metrics)}."
+def _summary(cls: type) -> str:
+    return (inspect.getdoc(cls) or "").partition("\n")[0]

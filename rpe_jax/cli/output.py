@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rpe_jax._errors import UsageError
-from rpe_jax.tasks import DEFAULT_TASK, METRICS, task_class
-from rpe_jax.training import stored_metrics
+from rpe_jax._text import printable_lines
+from rpe_jax.tasks import METRICS, task_class
 
 
 def print_json(value: Any) -> None:
@@ -49,19 +49,22 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[obje
 
 
 def _plain(value: object) -> Text:
-    return Text("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value)))
+    return Text(printable_lines(str(value)))
 
 
 def print_scores(title: str, result: dict[str, Any], metric: str | None, more: Iterable[tuple[str, str]] = ()) -> None:
-    """Print a result's test metrics, the chosen one first and each beside a constant prediction's, and more rows."""
-    task = task_class(result.get("task", DEFAULT_TASK))
-    test = stored_metrics(result, "test")
+    """Print a result's test metrics, the chosen one first and each beside the baselines', and more rows."""
+    task = task_class(result["task"])
+    test = result["test_metrics"] or {}
     constant = result.get("baseline_metrics") or {}
+    linear = result.get("linear_baseline") or {}
     rows = []
     for name in sorted(test, key=lambda name: name != metric) if result["test_examples"] else ():
         shown = METRICS[name].format(test[name])
         if not rows:
             shown += f" of {result['test_examples']:,} {task.examples_name}"
         beside = f"constant: {METRICS[name].format(constant[name])}" if name in constant else ""
+        if name in linear:
+            beside = f"{beside:<19} linear: {METRICS[name].format(linear[name])}"
         rows.append((f"Test {METRICS[name].title}", f"{shown:<27} {beside}".rstrip()))
     print_table(title, ("", ""), [*rows, *more])

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from rpe_jax._errors import UsageError
+from rpe_jax.cli.entry import prepare_jax
 from rpe_jax.cli.output import print_json, print_scores
-from rpe_jax.cli.runtime import prepare_jax
-from rpe_jax.tasks import DEFAULT_TASK, Metric, task_class
-from rpe_jax.training import ExperimentConfig, described_defaults, join_hosts, run_experiment, stored_metrics
+from rpe_jax.tasks import Metric, task_class
+from rpe_jax.training import ExperimentConfig, described_defaults, join_hosts, run_experiment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Arguments(ExperimentConfig):
+class TrainArguments(ExperimentConfig):
     """Train one model. The same command resumes an interrupted run.
 
     Example: rpe-jax train --data cifar10 --encoding cayley --out runs/first
@@ -37,7 +37,7 @@ class Arguments(ExperimentConfig):
     """Print result.json instead of a table."""
 
 
-def run(arguments: Arguments) -> int:
+def run_train(arguments: TrainArguments) -> int:
     if arguments.folds is not None:
         raise UsageError(
             "train makes one model, and --folds needs one for each fold. Use rpe-jax compare with --folds and "
@@ -57,7 +57,7 @@ def run(arguments: Arguments) -> int:
     if arguments.json:
         print_json(result)
     else:
-        metric = task_class(result.get("task", DEFAULT_TASK)).metric(arguments.metric)
+        metric = task_class(result["task"]).metric(arguments.metric)
         print_scores(f"{result['encoding']} on {result['dataset']}", result, metric.name, _rows(result, metric))
     return 0
 
@@ -78,9 +78,11 @@ def _output_to_stderr() -> Iterator[None]:
 
 def _rows(result: dict[str, Any], metric: Metric) -> list[tuple[str, str]]:
     rows = []
-    validation = stored_metrics(result, "validation").get(metric.name)
+    validation = (result["validation_metrics"] or {}).get(metric.name)
     if validation is not None:
         rows.append((f"Validation {metric.title}", metric.format(validation)))
+    if result["kept_step"] != result["steps"]:
+        rows.append(("Weights", f"those of step {result['kept_step']:,}, the best on validation"))
     resumed = f", resumed after step {result['resumed_from_step']:,}" if result["resumed_from_step"] else ""
     return [
         *rows,

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from rpe_jax.data.arrays.reader import ArrayFile
+from rpe_jax.data.arrays.files import ArrayFile
 from rpe_jax.data.fields.ts import TsFile
 from rpe_jax.data.fields.xyz import XyzFiles
-from rpe_jax.data.images.folders import PictureFolder
+from rpe_jax.data.images.folders import ImageFolder
+from rpe_jax.data.images.scenes import SceneFolder
 from rpe_jax.data.images.tfds import TfdsFolder
 from rpe_jax.data.options import DataOptions
 from rpe_jax.data.readers.reader import Reader
@@ -18,12 +19,13 @@ FORMATS: tuple[type[Reader], ...] = (
     IdFile,
     ArrayFile,
     TfdsFolder,
+    SceneFolder,
     TextFiles,
     TsFile,
     XyzFiles,
     TableFolder,
-    PictureFolder,  # any other folder
-    TableFile,  # any other file
+    TableFile,  # any other file but an image
+    ImageFolder,  # any other folder
 )
 
 

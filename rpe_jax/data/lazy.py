@@ -3,11 +3,16 @@
 import dataclasses
 import math
 import mmap
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+_BLOCK_VALUES = 2**18
+_NO_TARGET = -1
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -60,9 +65,8 @@ class LazyRows:
             return self[:][index]
         rows = self.rows[first]
         if isinstance(self.source, Ragged) and rest and isinstance(rest[0], slice) and rest[0] == slice(rest[0].stop):
-            found = self.source.padded(
-                rows.ravel(), rest[0].indices(self.shape[1])[1]
-            )  # without the rest of the padding
+            _, width, _ = rest[0].indices(self.shape[1])
+            found = self.source.padded(rows.ravel(), width)  # without the rest of the padding
             return found.reshape(*rows.shape, *found.shape[1:])[(*[slice(None)] * (rows.ndim + 1), *rest[1:])]
         found = self.convert(self.source[rows.ravel()]).reshape(*rows.shape, *self.shape[1:])
         return found[(*[slice(None)] * rows.ndim, *rest)]
@@ -86,10 +90,7 @@ class MappedFile:
         self.dtype = np.dtype(dtype)
         self.order = order
         self._file = path.open("rb")
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        weakref.finalize(self, self._file.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self.shape, self.dtype, self.order)
@@ -105,9 +106,8 @@ class MappedFile:
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         found = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for start in range(0, len(rows), self._ROWS_A_MAP):
-            with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                part = slice(start, start + self._ROWS_A_MAP)
-                found[part] = np.ndarray(self.shape, self.dtype, mapped, order=self.order)[rows[part]]
+            part = slice(start, start + self._ROWS_A_MAP)
+            found[part] = self.view()[rows[part]]
         return found
 
 
@@ -156,6 +156,12 @@ def is_ragged(array: Any) -> bool:
     return isinstance(array, LazyRows) and isinstance(array.source, Ragged)
 
 
+def row_blocks(array: np.ndarray) -> Iterator[slice]:
+    """Slices of the first axis that cover the array in pieces that fit the processor's cache."""
+    rows = max(1, _BLOCK_VALUES // math.prod(array.shape[1:]))
+    return (slice(start, start + rows) for start in range(0, len(array), rows))
+
+
 def real_tokens(array: Any, mask: Any, rows: slice) -> np.ndarray:
     """Return `[tokens or pixels, channels]` for these rows, without their padding."""
     if mask is None:
@@ -174,3 +180,54 @@ def leading_tokens(array: Any, rows: np.ndarray, lengths: np.ndarray) -> np.ndar
     if isinstance(array, LazyRows):
         return array[rows][np.arange(len(rows)).repeat(lengths), ranks]
     return array[rows.repeat(lengths), ranks]
+
+
+class Stream(NamedTuple):
+    """A whole text as ids.
+
+    Attributes:
+        names: of the tokens, by id.
+        unit: what tokens are called in messages.
+        named: the stretch of each split that the data names, by its index in `ROLES`.
+    """
+
+    ids: np.ndarray | MappedFile
+    names: tuple[str, ...]
+    unit: str
+    named: dict[int, range]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Windows:
+    """A stretch in windows that follow one another. It is indexed by a list of rows.
+
+    Every token but the first is the target of exactly one input. The last window is filled up with inputs that have
+    no target.
+
+    Attributes:
+        targets: whether a row holds the token after each of the window's.
+        shift: the windows start this many tokens later, and the tokens before them follow the last.
+    """
+
+    ids: np.ndarray | MappedFile
+    stretch: range
+    context: int
+    targets: bool
+    shift: int = 0
+
+    def __len__(self) -> int:
+        return -(-max(len(self.stretch) - 1, 0) // self.context)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        found = np.empty((len(rows), self.context), np.int32)
+        starts = rows.astype(np.int64) * self.context + self.shift
+        are_inner = starts + self.context < len(self.stretch)
+        ids = self.ids.view()
+        first = self.stretch.start + self.targets
+        if are_inner.any():
+            found[are_inner] = sliding_window_view(ids, self.context)[first + starts[are_inner]]
+        places = starts[~are_inner, None] + np.arange(self.context)
+        inputs = max(len(self.stretch) - 1, 1)
+        ends = ids[first + places % inputs].astype(np.int32)
+        found[~are_inner] = np.where(places - self.shift < inputs, ends, _NO_TARGET if self.targets else 0)
+        return found

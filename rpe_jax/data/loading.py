@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -11,21 +12,19 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from rpe_jax._errors import UsageError, unknown_name
-from rpe_jax.data.assembly import assemble
-from rpe_jax.data.builtin.download import DownloadError
-from rpe_jax.data.builtin.published import Published
+from rpe_jax.data.builtin.download import DownloadError, Published
 from rpe_jax.data.builtin.sources import DATASETS, published_in
-from rpe_jax.data.dataset import Dataset, dataset_of
+from rpe_jax.data.dataset import Dataset, loaded_by, read_dataset
 from rpe_jax.data.formats import open_reader
+from rpe_jax.data.identities import ExampleIndex
 from rpe_jax.data.images.tfds import PREFIX, find_tfds
 from rpe_jax.data.options import data_options, require_effect
-from rpe_jax.data.readers.reader import Reader
+from rpe_jax.data.readers.reader import TEST, TRAIN, VALIDATION, Collection, Reader
 from rpe_jax.data.schema import Request, Schema
 from rpe_jax.data.split import Split
-from rpe_jax.data.splitting import TEST_SEED
-from rpe_jax.data.stratify import deal_folds, hold_out
-from rpe_jax.data.tables.frames import is_data_frame
+from rpe_jax.data.splitting import TEST_SEED, hold_out, stratified_kfold
 from rpe_jax.data.tables.reader import DataFrameTable
+from rpe_jax.data.tables.table import is_data_frame
 from rpe_jax.data.text.reader import TextFiles
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def load_dataset(
     """Load a data set by its name, or your own data from a path.
 
     Args:
-        name: A name in `DATASETS`, which is never replaced by another; the path of pictures, arrays, tables,
+        name: A name in `DATASETS`, which is never replaced by another; the path of images, arrays, tables,
             time series or molecules; a pandas DataFrame; or the name of a data set that tensorflow-datasets has
             prepared. None means `mnist`, or, with a logged warning, `mnist-5k` if MNIST is not on disk and cannot be
             downloaded.
@@ -63,10 +62,10 @@ def load_dataset(
         (3600, 400, 1000)
     """
     request = Request(options=data_options(options), split_seed=split_seed, validation_fraction=validation_fraction)
-    dataset = load(cast(Any, name), data_dir, request)
+    dataset = loaded_by(functools.partial(load, cast(Any, name), data_dir), request)
     if request.options.resolution and dataset.reading.options.resolution is None:
         raise UsageError(
-            "resolution is the size at which picture files are read. To resize this data, give it to training."
+            "resolution is the size at which image files are read. To resize this data, give it to training."
         )
     return dataset
 
@@ -80,7 +79,7 @@ def load_for_training(
     patch_size: int | None = None,
     resizing: dict[str, Any] | None = None,
 ) -> Dataset:
-    """As `load_dataset`, but only pictures heed the resolution. `patch_size` and `resizing` are as in `Request`."""
+    """As `load_dataset`, but only images heed the resolution. `patch_size` and `resizing` are as in `Request`."""
     request = Request(
         options=data_options(options),
         validation_fraction=validation_fraction,
@@ -95,15 +94,15 @@ def load_again(
 ) -> Dataset:
     """Read the same files in the same way as when this schema was made, and log nothing."""
     with unlogged():
-        return load(source, data_dir, Request.repeating(schema, validation_fraction), schema)
+        return load(source, data_dir, Request.repeating(schema, validation_fraction))
 
 
-def load(name: Location | None, data_dir: Location | None, request: Request, earlier: Schema | None = None) -> Dataset:
-    """Load data by its name or its path. `earlier` is the schema that a run has stored for it."""
+def load(name: Location | None, data_dir: Location | None, request: Request) -> Dataset:
+    """Load data by its name or its path."""
     if name is None or is_built_in(name):
         return _load_built_in(cast(str | None, name), _data_folder(data_dir), request)
     if is_data_frame(name):
-        return _read(DataFrameTable(name), request, earlier)
+        return read_dataset(DataFrameTable(name), request)
     path = locate(name, data_dir)
     request = dataclasses.replace(request, source=str(path))
     published = published_in(path)
@@ -111,20 +110,14 @@ def load(name: Location | None, data_dir: Location | None, request: Request, ear
         chosen, folder = published
         require_effect(request.options, ("fold",), chosen)
         return _with_validation(chosen, cast(Published, DATASETS[chosen].load).read(folder), request)
-    return _read(open_reader(path, request.options), request, earlier)
-
-
-def _read(reader: Reader, request: Request, earlier: Schema | None) -> Dataset:
-    if earlier is not None and earlier.separator is not None:  # how a table's cells were understood must not change
-        schema = dataclasses.replace(earlier, source=request.source)
-    else:
-        schema = reader.infer(request)
-    return dataset_of(assemble(reader.read(schema), schema, request, reader.name), reader.name)
+    return read_dataset(open_reader(path, request.options), request)
 
 
 def built_in_text(name: str, data_dir: Location | None) -> Reader:
     """Return the reader of a text in `DATASETS`."""
-    return TextFiles(DATASETS[name].load(_data_folder(data_dir)), name)
+    reader = TextFiles(DATASETS[name].load(_data_folder(data_dir)))
+    reader.name = name
+    return reader
 
 
 def is_built_in(name: Location) -> bool:
@@ -159,7 +152,7 @@ def _load_built_in(name: str | None, folder: Path | None, request: Request) -> D
     if DATASETS[chosen].is_text:
         if request.options.test_fraction is not None or request.options.text_encoding is not None:
             raise UsageError(f"--test-fraction and --text-encoding do not apply to {chosen}. Leave them out.")
-        return _read(built_in_text(chosen, folder), dataclasses.replace(request, source=chosen), None)
+        return read_dataset(built_in_text(chosen, folder), dataclasses.replace(request, source=chosen))
     require_effect(request.options, ("fold",), chosen)
     try:
         splits = DATASETS[chosen].load(folder)
@@ -173,19 +166,22 @@ def _load_built_in(name: str | None, folder: Path | None, request: Request) -> D
 
 
 def _with_validation(name: str, splits: tuple[Split, Split], request: Request) -> Dataset:
-    train, test = splits if request.options.fold is None else _fold_of(splits, *request.options.fold)
-    source = DATASETS[name]
+    train, test = splits
+    published = np.repeat([TRAIN, TEST], [len(train), len(test)])
+    roles = published.copy()
+    if request.options.fold is not None:  # the folds are dealt from both published splits
+        index, count = request.options.fold
+        whole = Split(**{key: np.concatenate([own, test._arrays()[key]]) for key, own in train._arrays().items()})
+        tested = stratified_kfold(whole.labels, count=count, seed=TEST_SEED) == index
+        train, test = whole.take(~tested), whole.take(tested)
+        roles = np.where(tested, TEST, TRAIN)
     held = hold_out(train.labels, fraction=request.validation_fraction, seed=request.split_seed)
+    roles[np.flatnonzero(roles == TRAIN)[held]] = VALIDATION
+    source = DATASETS[name]
     schema = request.schema()
-    return Dataset(name, train.take(~held), train.take(held), test, source.class_names, source.grid, reading=schema)
-
-
-def _fold_of(splits: tuple[Split, Split], index: int, count: int) -> tuple[Split, Split]:
-    """Pool a published training and test split, and return the other folds and this one."""
-    first, second = (split._arrays() for split in splits)
-    whole = Split(**{name: np.concatenate([first[name], second[name]]) for name in first})
-    tested = deal_folds(whole.labels, count=count, seed=TEST_SEED) == index
-    return whole.take(~tested), whole.take(tested)
+    dataset = Dataset(name, train.take(~held), train.take(held), test, source.class_names, source.grid, reading=schema)
+    vars(dataset)["_index"] = ExampleIndex(Collection(None, roles=published), roles)
+    return dataset
 
 
 @contextlib.contextmanager

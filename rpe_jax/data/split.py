@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data.inputs import IMAGES, POINTS, TEXT
+from rpe_jax.data.inputs import IMAGES, POINTS, TEXT, VOLUMES
 from rpe_jax.data.inputs.kind import Examples, InputKind
-from rpe_jax.data.lazy import LazyRows, is_ragged
+from rpe_jax.data.lazy import LazyRows, is_ragged, real_tokens, row_blocks
 from rpe_jax.tasks import Task
 
 LARGE_BYTES = 2**27
@@ -18,14 +18,15 @@ LARGE_BYTES = 2**27
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Split:
-    """Labelled images, labelled sets of tokens with coordinates, or windows of a text.
+    """Labelled images or volumes, labelled sets of tokens with coordinates, or windows of a text.
 
     Attributes:
-        inputs: uint8 or float32. Images are `[n, height, width, channels]`, tokens `[n, tokens, features]`.
-            Windows of a text are int32 ids `[n, tokens]`.
+        inputs: uint8 or float32. Images are `[n, height, width, channels]`, volumes `[n, depth, height, width,
+            channels]`, and tokens `[n, tokens, features]`. Windows of a text are int32 ids `[n, tokens]`.
             Large loaded ones stay on the disk: indexing them gives a NumPy array, and so does `np.asarray`.
         labels: what the task predicts. Integers are stored as int32. They are class indices `[n]`, numbers `[n]` or
             `[n, targets]`, 0 or 1 `[n, columns]`, or a class or a number for each token or patch, `[n, tokens]`.
+            Masks have the inputs' shape without the channels, and keep a narrower type.
         positions: float32 `[n, tokens, coords]`. Tokens need them, and images have none.
         mask: `[n, tokens]`, True for a real token and False for padding. None means that every token is real.
             Where loaded tokens would take much memory with their padding, `inputs`, `positions` and `mask` are padded
@@ -54,7 +55,8 @@ class Split:
             raise UsageError(f"labels must have shape ({len(self.inputs)},), one for each input, got {labels.shape}.")
         if labels.dtype.kind not in "biuf":
             raise UsageError(f"labels must be integer class indices, or numbers, got {labels.dtype}.")
-        if labels.dtype.kind != "f" and not isinstance(labels, LazyRows):
+        are_masks = labels.ndim > 2 and labels.dtype in (np.int8, np.int16)
+        if labels.dtype.kind != "f" and not isinstance(labels, LazyRows) and not are_masks:
             least = 0 if labels.ndim == 1 else -(2**31)  # a token or a column may be missing
             if labels.size and not least <= labels.min() <= labels.max() < 2**31:
                 raise UsageError(f"labels must count classes from 0, got {labels.min()} to {labels.max()}.")
@@ -62,10 +64,10 @@ class Split:
 
     @property
     def kind(self) -> InputKind:
-        """Whether these are images, tokens with coordinates, or text."""
+        """Whether these are images, volumes, tokens with coordinates, or text."""
         if self.positions is not None:
             return POINTS
-        return TEXT if self.inputs.ndim == 2 else IMAGES
+        return {2: TEXT, 5: VOLUMES}.get(self.inputs.ndim, IMAGES)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
@@ -116,3 +118,57 @@ class Split:
         for name, array in arrays.items():
             arrays[name] = array.select(rows) if isinstance(array, LazyRows) else array[rows]
         return Split(**arrays)
+
+
+def require_finite(split: Split, where: str) -> None:
+    """Refuse NaN and infinity, but for padding, which may hold anything."""
+    arrays = {"pixels": split.inputs}
+    if split.positions is not None:
+        arrays = {"features": split.inputs, "positions": split.positions}
+    for kind, array in arrays.items():
+        if array.dtype.kind != "f":
+            continue
+        for rows in row_blocks(array):
+            if np.isfinite(real_tokens(array, split.mask, rows)).all():
+                continue
+            bad = ~np.isfinite(array[rows])
+            if split.mask is not None:
+                bad &= split.mask[rows][..., None]
+            raise UsageError(
+                f"The {kind} of example {rows.start + np.argwhere(bad)[0, 0]} in {where} contain NaN or infinity. "
+                "Remove or replace those values."
+            )
+
+
+def channel_moments(inputs: np.ndarray, mask: np.ndarray | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and standard deviation along every axis but the last. A deviation of 0 is returned as 1."""
+    moments = _byte_moments if inputs.dtype == np.uint8 else _float_moments
+    mean, variance = moments(inputs, mask)
+    return tuple(mean.tolist()), tuple(np.where(variance > 0, np.sqrt(variance), 1.0).tolist())
+
+
+def _byte_moments(inputs: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    histogram = np.zeros((inputs.shape[-1], 256), np.int64)
+    for rows in row_blocks(inputs):
+        for counts, channel in zip(histogram, real_tokens(inputs, mask, rows).T, strict=True):
+            counts += np.bincount(channel, minlength=256)
+    # Python's integers are exact, so every machine gets the same bits.
+    count, total, squares = ((histogram @ np.arange(256) ** power).astype(object) for power in range(3))
+    return (total / count).astype(float), ((count * squares - total**2) / count**2).astype(float)
+
+
+def _float_moments(inputs: np.ndarray, mask: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    # Measuring from one real value keeps a large offset from cancelling, and a constant channel at exactly 0.
+    origin = real_tokens(inputs, mask, next(row_blocks(inputs)))[0].astype(np.float64)
+    count = 0
+    total = np.zeros_like(origin)
+    squares = np.zeros_like(origin)
+    for rows in row_blocks(inputs):
+        block = real_tokens(inputs, mask, rows)
+        if not np.isfinite(block).all():
+            raise UsageError("The training inputs contain NaN or infinity. Remove or replace those values.")
+        offsets = block.T.astype(np.float64, order="C") - origin[:, None]
+        count += len(block)
+        total += offsets.sum(axis=1)
+        squares += np.square(offsets).sum(axis=1)
+    return origin + total / count, np.maximum(squares / count - (total / count) ** 2, 0.0)

@@ -1,4 +1,4 @@
-"""Where a model's attention goes: how far, and to which offsets."""
+"""Probes that look inside attention: how far and to which offsets it goes, and the rotation that it has learned."""
 
 import functools
 from collections.abc import Iterator
@@ -12,12 +12,15 @@ from jaxtyping import Float
 from rpe_jax.data import Examples, InputKind, Preprocessing, Split
 from rpe_jax.diagnostics.changes import UNCHANGED, NotApplicable
 from rpe_jax.diagnostics.probed import Model, Moment, ProbedTransformer, probed_model, require_transformer
+from rpe_jax.encodings import Chain, Rotary, parts_of
 from rpe_jax.engine import Blueprint
 from rpe_jax.functional import Positions
-from rpe_jax.nn import MOST_TOKENS_AT_ONCE, TokenMixer, masked_softmax
+from rpe_jax.nn import PositionalModule, TokenMixer, VisionTransformer
+
+MOST_TOKENS_AT_ONCE = 1024  # whose logits are kept
 
 
-class Observed(NamedTuple):
+class AttentionSummary(NamedTuple):
     """One batch's attention, among the tokens other than the class token.
 
     Attributes:
@@ -56,7 +59,7 @@ def mean_distances(probed: ProbedTransformer, split: Split) -> tuple[np.ndarray,
     return np.asarray(total) / len(split), np.asarray(uniform) / len(split)
 
 
-def observe(probed: ProbedTransformer, split: Split) -> Iterator[tuple[Split, Observed]]:
+def observe(probed: ProbedTransformer, split: Split) -> Iterator[tuple[Split, AttentionSummary]]:
     """Each batch with its attention, which may have spare rows at the end."""
     if any(type(block.token_mixer).logits is TokenMixer.logits for block in probed.model.blocks):
         raise NotApplicable("This model has a token mixer without attention weights.")
@@ -75,12 +78,13 @@ def _program(blueprint: Blueprint, kind: InputKind, preprocessing: Preprocessing
     return jax.jit(lambda weights, batch: _observe(blueprint.build(weights), kind.prepared(batch, preprocessing)))
 
 
-def _observe(model: Any, batch: Examples) -> Observed:
-    x, context = model._embed(batch.inputs, batch.positions, batch.mask, None)
+def _observe(model: Any, batch: Examples) -> AttentionSummary:
     near = batch.positions.neighbourhood
     assert near is not None
-    prefix, rows = context.neighbourhood.prefix, jnp.arange(near.places.shape[1])
-    real = jnp.ones((len(x), len(rows)), bool) if batch.mask is None else jnp.asarray(model._token_mask(batch.mask))
+    prefix = model.head_spec.prefix
+    examples = len(batch.inputs)
+    rows = jnp.arange(near.places.shape[1])
+    real = jnp.ones((examples, len(rows)), bool) if batch.mask is None else model.stem_spec.token_mask(batch.mask)
     share = real / real.sum(axis=1, keepdims=True)
     distances = jnp.where(real[:, :, None] & real[:, None, :], near.distances(rows), 0)
     centroid = Positions(near.places).with_prefix(1, real).values[:, :1]
@@ -88,16 +92,16 @@ def _observe(model: Any, batch: Examples) -> Observed:
     query = jnp.where(real, from_centre, jnp.inf).argmin(axis=1)
     allowed = near.allows(rows)
     uniform_weights = share[:, None, :]
-    if context.causal:
+    if model.config.causal:
         past = rows[None, None, :] <= rows[None, :, None]
         allowed &= past
         uniform_weights = past / past.sum(axis=-1, keepdims=True)
         query = jnp.full_like(query, len(rows) - 1)
 
     layers = []
-    for index, block in enumerate(model.blocks):
-        logits = block.token_mixer.logits(block.token_norm(x), context)[..., prefix:]
-        if prefix and index == len(model.blocks) - 1 and not model.config.per_token:
+    for layer, logits in enumerate(model.attention_logits(batch.inputs, batch.positions, batch.mask), 1):
+        logits = logits[..., prefix:]
+        if layer == model.config.depth and model.head_spec.reads_class_token:
             row = masked_softmax(logits[:, :, :1], real, None)[:, :, 0]
             distance = (row * from_centre[:, None]).sum(axis=-1)
             uniform = (from_centre * share).sum(axis=1)
@@ -105,12 +109,19 @@ def _observe(model: Any, batch: Examples) -> Observed:
             weights = masked_softmax(logits[:, :, prefix:], real, allowed)
             distance = (weights * (distances * share[:, :, None])[:, None]).sum(axis=(2, 3))
             uniform = (distances * share[:, :, None] * uniform_weights).sum(axis=(1, 2))
-            row = weights[jnp.arange(len(x)), :, query]
+            row = weights[jnp.arange(examples), :, query]
         logits = jnp.where(allowed[:, None], logits[:, :, prefix:], -jnp.inf)
         layers.append((distance, uniform, row, logits if len(rows) <= MOST_TOKENS_AT_ONCE else None))
-        x = block.apply(x, context, x.shape[1])
     distance, uniform, row, logits = jax.tree.map(lambda *each: jnp.stack(each, axis=1), *layers)
-    return Observed(distance, uniform, query, row, logits)  # pyright: ignore[reportArgumentType]
+    return AttentionSummary(distance, uniform, query, row, logits)  # pyright: ignore[reportArgumentType]
+
+
+def masked_softmax(logits: jax.Array, real: jax.Array, near: jax.Array | None) -> jax.Array:
+    """The softmax over the keys at which both `real` [batch, keys] and `near` [#batch, queries, keys] are True."""
+    lowest = jnp.finfo(logits.dtype).min  # finite, so that a row of nothing but padding is not NaN
+    if near is not None:
+        logits = jnp.where(near[:, None], logits, lowest)
+    return jax.nn.softmax(jnp.where(real[:, None, None, :], logits, lowest))
 
 
 class OffsetProfile(NamedTuple):
@@ -160,3 +171,43 @@ def _binned(values: np.ndarray, bins: np.ndarray, side: int, coords: int) -> np.
     heads = np.moveaxis(values, 0, 2).reshape(-1, bins.size)
     totals = [np.bincount(bins.ravel(), head, np.prod(shape)) for head in heads]
     return np.reshape(totals, (*values.shape[1:3], *shape))
+
+
+def rotary_frequencies(model: VisionTransformer) -> Float[np.ndarray, "layers heads pairs coords"]:
+    """Omega, in radians a unit of position. An encoding that layers or heads share has one entry for them all."""
+    layers = []
+    for module in _rotary_modules(model):
+        params = module.params if isinstance(module.encoding, Chain) else [module.params]
+        parts = zip(parts_of(module.encoding), params, strict=True)
+        frequencies = [np.asarray(part.frequencies(own)) for part, own in parts if isinstance(part, Rotary)]
+        if not frequencies:
+            continue
+        pairs = max(each.shape[1] for each in frequencies)  # chained rotations act on the same pairs, so angles add
+        total = sum(np.pad(each, ((0, 0), (0, pairs - each.shape[1]), (0, 0))) for each in frequencies)
+        layers.append(total if module.gate is None else total * np.asarray(module.gate[...]))
+    if not layers:
+        raise NotApplicable(f"{model.encoding} does not rotate pairs of query and key channels at fixed frequencies.")
+    return np.stack(layers)
+
+
+def basis_distance(model: VisionTransformer) -> Float[np.ndarray, "layers heads"]:
+    """||P - I|| / sqrt(d) in the Frobenius norm: 0 at the identity, and about 1.41 for a random rotation.
+
+    A P that layers or heads share has one entry for them all. Pass the model itself: `folded()` has no P left.
+    """
+    bases = [basis for module in _rotary_modules(model) if (basis := module.encoding.basis(module.params)) is not None]
+    if not bases:
+        raise NotApplicable(f"This model's encoding, {model.encoding}, has no basis P.")
+    side = bases[0].shape[-1]
+    stacked = np.asarray(bases, np.float64).reshape(len(bases), -1, side, side)
+    return np.linalg.norm(stacked - np.eye(side), axis=(2, 3)) / side**0.5
+
+
+def _rotary_modules(model: VisionTransformer) -> list[PositionalModule]:
+    if not isinstance(model, VisionTransformer):
+        raise NotApplicable("This probe looks inside the model, so it needs an rpe_jax VisionTransformer.")
+    modules = [model.positional, *(block.token_mixer.positional for block in model.blocks)]
+    modules = [module for module in modules if module is not None and "rotate" in module.encoding.hooks]
+    if len({module.dims for module in modules}) > 1:
+        raise NotApplicable("This model's blocks rotate heads of different widths.")
+    return modules

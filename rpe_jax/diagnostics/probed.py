@@ -1,10 +1,10 @@
-"""The model under a probe: which changes apply to it, and its outputs under each."""
+"""The model under a probe: which changes apply to it, and its outputs and its score under each."""
 
-import abc
+import collections
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,14 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, require_choice
 from rpe_jax.data import Preprocessing, Split
-from rpe_jax.diagnostics.changes import UNCHANGED, Change, NotApplicable
-from rpe_jax.diagnostics.inputs import PROBED_INPUTS, ProbedImages
+from rpe_jax.diagnostics.changes import PROBED_INPUTS, UNCHANGED, Change, NotApplicable
 from rpe_jax.encodings import parts_of
 from rpe_jax.engine import AXIS, MICRO_BATCH_TOKENS, Evaluator, on_cpu
 from rpe_jax.functional import grid_positions
 from rpe_jax.nn import Neighbourhood, Placement, VisionTransformer
-from rpe_jax.tasks import Task, task_class
+from rpe_jax.tasks import METRICS, Metric, Outcomes, Task, task_class
 
 Model = Callable[..., Any]
 Moment = float | Sequence[float]
@@ -32,10 +31,13 @@ _MOST_OUTPUTS = 2**23  # from one call on one device
 _within = jax.jit(Neighbourhood.within, static_argnums=2)
 
 
-class ProbedModel(abc.ABC):
-    """A model with the task, the preprocessing and the kind of examples that it is probed on."""
+class ProbedModel:
+    """Any function to logits, with the task, the preprocessing and the kind of examples that it is probed on."""
 
-    def __init__(self, split: Split, task: Task, preprocessing: Preprocessing, patch_size: int | None) -> None:
+    def __init__(
+        self, model: Any, split: Split, task: Task, preprocessing: Preprocessing, patch_size: int | None
+    ) -> None:
+        self.model = model
         self.task = task
         self.kind = split.kind
         self.inputs = PROBED_INPUTS[split.kind](split, preprocessing, patch_size, task.per_token)
@@ -52,42 +54,14 @@ class ProbedModel(abc.ABC):
     def _extent(self) -> np.ndarray:
         return self.inputs.extent()
 
-    @abc.abstractmethod
     def admit(self, change: Change) -> Change:
         """Raise `NotApplicable`, or return the simplest change that has the same effect."""
-
-    @abc.abstractmethod
-    def batch_size(self, change: Change) -> int: ...
-
-    @abc.abstractmethod
-    def rounding(self, change: Change) -> float:
-        """Return the relative change of outputs that is put down to rounding, if `change` should leave them alone."""
-
-    @abc.abstractmethod
-    def outputs(self, batch: Split, change: Change) -> Any:
-        """Return the outputs for a batch from `inputs.changed`, perhaps not yet computed and with spare rows."""
-
-
-class ProbedFunction(ProbedModel):
-    """Any function from normalised images, or from tokens and their positions, to logits."""
-
-    def __init__(
-        self, model: Model, split: Split, task: Task, preprocessing: Preprocessing, patch_size: int | None
-    ) -> None:
-        super().__init__(split, task, preprocessing, patch_size)
-        if isinstance(model, nnx.Module):
-            model = nnx.clone(model)
-            model.eval()
-        self.model = model
-        self._given_positions = split.positions is not None
-
-    def admit(self, change: Change) -> Change:
         self.inputs.admit(change)
         if change.limits_attention:
             raise NotApplicable("Attention can be limited only inside an rpe_jax VisionTransformer.")
         if change.rescaled:
             raise NotApplicable("Only an rpe_jax VisionTransformer says in which coordinates it was trained.")
-        if change.offset and not self._given_positions:
+        if change.offset and self.inputs.split.positions is None:
             try:
                 inspect.signature(self.model).bind(None, None)
             except (TypeError, ValueError):
@@ -98,16 +72,17 @@ class ProbedFunction(ProbedModel):
         return 64
 
     def rounding(self, change: Change) -> float:
+        """Return the relative change of outputs that is put down to rounding, if `change` should leave them alone."""
         return 1e-4
 
     def outputs(self, batch: Split, change: Change) -> Any:
+        """Return the outputs for a batch from `inputs.changed`, perhaps not yet computed and with spare rows."""
         inputs = self.kind.prepared(batch.examples(), self.inputs.preprocessing_for(change)).inputs
         if batch.positions is not None:
             masks = {} if batch.mask is None else {"mask": batch.mask}
             return self.model(inputs, change.translate(batch.positions), **masks)
         if change.offset:
-            columns, rows = self.inputs.extent()
-            return self.model(inputs, change.translate(grid_positions(rows, columns)))
+            return self.model(inputs, change.translate(grid_positions(*self.inputs.extent()[::-1])))
         try:
             return self.model(inputs)
         except (TypeError, ValueError) as error:
@@ -128,36 +103,31 @@ class ProbedTransformer(ProbedModel):
         self.config = model.config
         self.encoding = model.encoding
         patch_size = getattr(model.stem, "patch_size", None)
-        if (patch_size is not None) != ("patch_size" in split.kind.options):
-            raise UsageError(f"This model takes {'tokens' if patch_size is None else 'images'}, but the data is not.")
-        super().__init__(split, task, preprocessing, patch_size)
-        self.model = model
+        if model.stem_spec.reads != split.kind.name:
+            raise UsageError(f"This model takes {model.stem_spec.reads}, but the data is {split.kind.name}.")
+        super().__init__(model, split, task, preprocessing, patch_size)
         self.mesh = mesh or Mesh(np.array(jax.local_devices()[:1]), (AXIS,))
+        self.tokens_at_once = MICRO_BATCH_TOKENS if on_cpu(self.mesh) else _ACCELERATOR_TOKENS  # on one device
         self.evaluator = Evaluator(model, split.kind, batch_size=1, preprocessing=preprocessing, mesh=self.mesh)
         self._evaluators: dict[object, Evaluator] = {}
         self._grids: dict[Change, Placement] = {}
 
     def _extent(self) -> np.ndarray:
-        if isinstance(self.inputs, ProbedImages):  # a raster has one coordinate
-            return np.array(self.config.position_grid(self.inputs.patches())[::-1])
-        return self.inputs.extent()
+        return np.array(self.model.stem_spec.position_grid(tuple(self.inputs.extent())))  # a raster has one coordinate
 
     def admit(self, change: Change) -> Change:
         self.inputs.admit(change)
         if change.limits_attention and self.config.unconstrainable:
             raise NotApplicable(f"The reach of this model's {self.config.unconstrainable[0]} cannot be limited.")
-        if any(change.offset or ()):
-            self._admit_offset(change.offset or ())
-        if change.rescaled and self._rescaling_is_idle(change):
-            return Change(resolution=change.resolution)
-        return change
-
-    def _admit_offset(self, offset: tuple[float, ...]) -> None:
-        for table in (part for part in parts_of(self.encoding) if part.integer_positions):
+        offset = change.offset or ()
+        for table in (part for part in parts_of(self.encoding) if part.integer_positions and any(offset)):
             if not table.relative:
                 raise NotApplicable(f"{table} has a row for each trained position, and a translation leaves its table.")
             if any(step % 1 for step in offset):
                 raise NotApplicable(f"{table} needs whole-number positions, so the offset must be whole too.")
+        if change.rescaled and self._rescaling_is_idle(change):
+            return Change(resolution=change.resolution)
+        return change
 
     def _rescaling_is_idle(self, change: Change) -> bool:
         """Tell whether rescaled coordinates equal extended ones, as with tables alone or with no encoding."""
@@ -169,29 +139,25 @@ class ProbedTransformer(ProbedModel):
             placements = [placement._replace(neighbourhood=None) for placement in placements]
         return all(map(np.array_equal, *map(jax.tree.leaves, placements)))
 
-    def tokens_at_once(self) -> int:
-        """Return the tokens in one forward pass on one device."""
-        return MICRO_BATCH_TOKENS if on_cpu(self.mesh) else _ACCELERATOR_TOKENS
-
     def examples_at_once(self, change: Change = UNCHANGED) -> int:
         """Return the examples in one forward pass on one device."""
-        return max(1, self.tokens_at_once() // self.inputs.tokens(change))
+        return max(1, self.tokens_at_once // self.inputs.tokens(change))
 
     def batch_size(self, change: Change) -> int:
         passes = _CPU_PASSES if on_cpu(self.mesh) else 1
         examples = passes * self.examples_at_once(change)
-        if self.config.per_token:  # a large vocabulary's logits would fill the host's memory
-            examples = min(examples, max(1, _MOST_OUTPUTS // (self.inputs.tokens(change) * self.config.num_classes)))
+        if self.config.per_token or self.config.per_pixel:  # a large vocabulary's logits would fill the host's memory
+            targets = math.prod(self.inputs.shape(change)[:-1]) if self.config.per_pixel else self.inputs.tokens(change)
+            examples = min(examples, max(1, _MOST_OUTPUTS // (targets * self.config.num_classes)))
         return self.mesh.size * examples
 
     def rounding(self, change: Change) -> float:
         config = self.config
         hooks = self.encoding.hooks
-        convolves = (config.takes_images and config.stem != "patch") or config.series_patch
-        blind = not (hooks or config.constrained or config.unconstrainable or convolves)
+        blind = not (hooks or config.constrained or config.unconstrainable or config.stem_spec.convolves)
         isotropic = "rotate" not in hooks or all(mixer.cls.isotropic for mixer, _ in config.blocks)
         ignores_offset = change.offset is not None and self.encoding.relative and isotropic
-        ignores_shuffle = change.shuffle is not None and blind and not config.per_token
+        ignores_shuffle = change.shuffle is not None and blind and not (config.per_token or config.per_pixel)
         if not (ignores_offset or ignores_shuffle):
             return 0
         if config.dtype == "bfloat16":
@@ -204,16 +170,16 @@ class ProbedTransformer(ProbedModel):
             return self._place_grid(change)
         positions = change.translate(batch.positions)
         mask = None if batch.mask is None else jnp.asarray(self.token_mask(batch))
-        return _limited(self.model._place(batch.inputs.shape, positions, mask, measure=True), change, mask)
+        return _limited(self.model.place(batch.inputs.shape, positions, mask, measure=True), change, mask)
 
     def token_mask(self, batch: Split) -> np.ndarray | None:
         """Return which of the model's tokens are real. Those of a series may be fewer than its steps."""
-        return None if batch.mask is None else np.asarray(self.model._token_mask(np.asarray(batch.mask)))
+        return None if batch.mask is None else self.model.stem_spec.token_mask(np.asarray(batch.mask))
 
     def _place_grid(self, change: Change) -> Placement:
         if change not in self._grids:
             model = self.model.rescaled() if change.rescaled else self.model
-            placed = model._place((1, *self.inputs.shape(change)), None, None, measure=True)
+            placed = model.place((1, *self.inputs.shape(change)), None, None, measure=True)
             at_input, in_attention = jax.tree.map(change.translate, placed[:2])
             self._grids[change] = _limited(Placement(at_input, in_attention, placed.neighbourhood), change, None)
         return self._grids[change]
@@ -246,26 +212,26 @@ def probed_model(
         raise UsageError("A probe needs a Split with at least one example, such as dataset.test.")
     if split.labels.ndim != 1 or split.labels.dtype.kind != "i":
         raise UsageError("This probe takes a class for each example. For other tasks, use rpe_jax.training.probe_run.")
-    preprocessing = _normalisation(mean, std, split.inputs.shape[-1])
-    task = task_class("classification")(names=())
-    if patch_size is not None and patch_size < 1:
-        raise UsageError(f"patch_size is for images, and at least 1; got {patch_size}.")
-    if not isinstance(model, VisionTransformer):
-        return ProbedFunction(model, split, task, preprocessing, patch_size)
-    probed = ProbedTransformer(model, split, task, preprocessing, mesh)
-    if patch_size not in (None, probed.inputs.patch_size):
-        raise UsageError(f"This model's patch size is {probed.inputs.patch_size}, not {patch_size}. Leave it out.")
-    return probed
-
-
-def _normalisation(mean: Moment, std: Moment, channels: int) -> Preprocessing:
+    channels = split.inputs.shape[-1]
     try:
         means, deviations = (np.broadcast_to(moment, channels).astype(float).tolist() for moment in (mean, std))
     except ValueError:
         raise UsageError(f"mean and std must be numbers, or one for each of {channels} channels.") from None
     if not all(map(math.isfinite, means + deviations)) or min(deviations) <= 0:
         raise UsageError(f"mean must be finite, and std finite and above 0; got {mean} and {std}.")
-    return Preprocessing(mean=tuple(means), std=tuple(deviations))
+    preprocessing = Preprocessing(mean=tuple(means), std=tuple(deviations))
+    task = task_class("classification")(names=())
+    if patch_size is not None and (patch_size < 1 or split.positions is not None):
+        raise UsageError(f"patch_size is for images, and at least 1; got {patch_size}.")
+    if not isinstance(model, VisionTransformer):
+        if isinstance(model, nnx.Module):
+            model = nnx.clone(model)
+            model.eval()
+        return ProbedModel(model, split, task, preprocessing, patch_size)
+    probed = ProbedTransformer(model, split, task, preprocessing, mesh)
+    if patch_size not in (None, probed.inputs.patch_size):
+        raise UsageError(f"This model's patch size is {probed.inputs.patch_size}, not {patch_size}. Leave it out.")
+    return probed
 
 
 def require_transformer(probed: ProbedModel) -> ProbedTransformer:
@@ -273,3 +239,181 @@ def require_transformer(probed: ProbedModel) -> ProbedTransformer:
     if not isinstance(probed, ProbedTransformer):
         raise NotApplicable("This probe looks inside the model, so it needs an rpe_jax VisionTransformer.")
     return probed
+
+
+class Measurement:
+    """What one change has given on the batches so far.
+
+    Attributes:
+        output_change: the most that any output moved from the unchanged pass, if that can be told.
+        refusal: why the model could not be called under this change.
+    """
+
+    def __init__(self, probed: ProbedModel, change: Change, metric: Metric) -> None:
+        self.probed = probed
+        self.metric = metric
+        self.change = change
+        self.rng = np.random.RandomState(change.shuffle or 0)
+        self.parts: list[Outcomes] = []
+        self.output_change: float | None = None
+        self.refusal: NotApplicable | None = None
+
+    def add(self, outputs: np.ndarray, labels: np.ndarray, unchanged: np.ndarray | None) -> None:
+        task = self.probed.task
+        tokens_have_moved = (task.per_token or task.per_pixel) and self.change.shuffle is not None
+        if unchanged is not None and not tokens_have_moved and np.isfinite([outputs, unchanged]).all():
+            distances = np.abs(outputs - unchanged).max(axis=-1, keepdims=True)
+            self.output_change = max(self.output_change or 0.0, float(distances.max()))
+            # Where two classes all but tie, rounding alone could change the prediction.
+            tolerance = self.probed.rounding(self.change) * np.abs(unchanged).max(axis=-1, keepdims=True)
+            outputs = np.where(distances < tolerance, unchanged, outputs)
+        summary = task.summarise(outputs, task.targets(labels))  # pyright: ignore[reportArgumentType]
+        outcomes = task.outcomes(np.asarray(summary), labels)
+        self.parts.append(outcomes if self.metric.needs_scores else outcomes._replace(scores=None))
+
+    def score(self) -> float:
+        if self.refusal is not None:
+            raise self.refusal
+        outcomes = Outcomes.join(self.parts)
+        if np.isnan(outcomes.losses[outcomes.known]).any():
+            if self.change != UNCHANGED:
+                raise NotApplicable("The model's logits are not finite under this change.")
+            raise UsageError("The model's logits are not finite on this data. Check its weights, the inputs and std.")
+        score = self.metric.compute(outcomes)
+        if not math.isfinite(score):
+            raise NotApplicable(f"The {self.metric.title} of these examples is undefined.")
+        return score
+
+
+def measure(probed: ProbedModel, split: Split, changes: Iterable[Change], metric: Metric) -> Iterator[Measurement]:
+    """Measure changes that the model has admitted, with one pass over the data for each resolution."""
+    by_resolution: dict[object, list[Measurement]] = collections.defaultdict(list)
+    for change in sorted(dict.fromkeys(changes), key=lambda change: change != UNCHANGED):
+        by_resolution[change.resolution].append(Measurement(probed, change, metric))
+    for group in by_resolution.values():
+        size = probed.batch_size(group[0].change)
+        try:
+            for start in range(0, len(split), size):
+                _add_batch(probed, split.take(slice(start, start + size)), group)
+        except NotApplicable as reason:
+            for each in group:
+                each.refusal = reason
+        yield from group
+
+
+def _add_batch(probed: ProbedModel, batch: Split, group: list[Measurement]) -> None:
+    batches = [probed.inputs.changed(batch, each.change, each.rng) for each in group]
+    pending = [probed.outputs(changed, each.change) for changed, each in zip(batches, group, strict=True)]
+    outputs = [_on_host(result, len(batch)) for result in pending]
+    unchanged = outputs[0] if group[0].change == UNCHANGED else None
+    for each, own, changed in zip(group, outputs, batches, strict=True):
+        each.add(own, changed.labels, unchanged)
+
+
+def _on_host(result: object, examples: int) -> np.ndarray:
+    outputs = np.asarray(result).astype(np.float64)
+    if outputs.ndim < 2 or len(outputs) < examples:
+        raise UsageError(f"The model must return logits [batch, classes], got the shape {list(outputs.shape)}.")
+    return outputs[:examples]
+
+
+def _accuracy(probed: ProbedModel, split: Split, change: Change) -> float:
+    change = probed.admit(change)
+    changes = [change]
+    if (change.offset or change.shuffle is not None) and probed.rounding(change):
+        changes.append(UNCHANGED)
+    scores = [each.score() for each in measure(probed, split, changes, METRICS["accuracy"])]
+    return scores[-1]  # the unchanged pass comes first
+
+
+def accuracy(model: Model, split: Split, *, mean: Moment = 0.0, std: Moment = 1.0) -> float:
+    """The share of a split that the model classifies rightly, computed in batches.
+
+    Args:
+        model: a `VisionTransformer`, or any function that returns logits. It is called as `model(images)`, or as
+            `model(tokens, positions)` with `mask=` if the split has one. NNX modules run in evaluation mode.
+        split: the examples, as stored.
+        mean: subtracted from the inputs: a number, or one for each channel.
+        std: then divides them.
+
+    Example:
+        >>> import numpy as np
+        >>> split = Split(np.float32([-1, 2, 3, 4]).reshape(4, 1, 1, 1), np.array([0, 1, 1, 0]))
+        >>> accuracy(lambda images: np.asarray(images)[:, 0, 0] * [-1, 1], split)
+        0.75
+    """
+    return _accuracy(probed_model(model, split, mean, std), split, UNCHANGED)
+
+
+def shuffled_accuracy(
+    model: Model, split: Split, *, seed: int = 0, patch_size: int | None = None, mean: Moment = 0.0, std: Moment = 1.0
+) -> float:
+    """`accuracy` when each example's patches or tokens are permuted at random, and the positions stay.
+
+    A plain function of images needs `patch_size`.
+    """
+    return _accuracy(probed_model(model, split, mean, std, patch_size), split, Change(shuffle=seed))
+
+
+def translated_accuracy(
+    model: Model,
+    split: Split,
+    offset: Moment | None = None,
+    *,
+    patch_size: int | None = None,
+    mean: Moment = 0.0,
+    std: Moment = 1.0,
+) -> float:
+    """`accuracy` when `offset`, by default half the input's width, is added to all coordinates.
+
+    It is exactly unchanged for a relative encoding. A plain function of images needs `patch_size`, and is called as
+    `model(images, positions)` with the patches' (x, y).
+    """
+    probed = probed_model(model, split, mean, std, patch_size)
+    return _accuracy(probed, split, Change(offset=probed.offset(offset)))
+
+
+def shifted_accuracy(
+    model: Model, split: Split, pixels: int | tuple[int, int], *, mean: Moment = 0.0, std: Moment = 1.0
+) -> float:
+    """`accuracy` when the images move by this many pixels (down, right). The gap is 0 before normalising."""
+    change = Change(pixels=pixels if isinstance(pixels, tuple | list) else (pixels, pixels))
+    return _accuracy(probed_model(model, split, mean, std), split, change)
+
+
+def resized_accuracy(
+    model: Model,
+    split: Split,
+    resolution: tuple[int, int],
+    *,
+    coordinates: Literal["extended", "rescaled"] = "extended",
+    mean: Moment = 0.0,
+    std: Moment = 1.0,
+) -> float:
+    """`accuracy` on images resized to (height, width).
+
+    "extended" coordinates keep patches one unit apart, and "rescaled" ones fit them into the trained range. Learned
+    tables are interpolated either way.
+    """
+    require_choice("kind of coordinates", coordinates, ("extended", "rescaled"))
+    change = Change(resolution=resolution, rescaled=coordinates == "rescaled")
+    return _accuracy(probed_model(model, split, mean, std), split, change)
+
+
+def constrained_accuracy(
+    model: Model,
+    split: Split,
+    *,
+    radius: float | None = None,
+    neighbours: int | None = None,
+    mean: Moment = 0.0,
+    std: Moment = 1.0,
+) -> float:
+    """`accuracy` when a `VisionTransformer` attends only within a radius, or to the nearest tokens, or both.
+
+    A limit that the model was trained with still holds. A class token is exempt: it reads every token and every
+    token reads it, so information can still cross the input through it.
+    """
+    if radius is None and neighbours is None:
+        raise UsageError("Give a radius, a number of neighbours, or both.")
+    return _accuracy(probed_model(model, split, mean, std), split, Change(radius=radius, neighbours=neighbours))

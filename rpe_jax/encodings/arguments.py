@@ -3,11 +3,10 @@
 import zlib
 
 import jax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from rpe_jax._errors import UsageError
-from rpe_jax.encodings.dims import Dims
-from rpe_jax.encodings.interface import Encoding, Params
+from rpe_jax.encodings.interface import Dims, Encoding, Heads, Params, Queries, Tokens
 from rpe_jax.functional import (
     Positions,
     PositionsLike,
@@ -61,9 +60,7 @@ def require_grid(encoding: Encoding, dims: Dims) -> tuple[int, ...]:
     return dims.grid
 
 
-def checked_tokens(
-    params: Params, tokens: Float[Array, "*batch tokens width"], positions: PositionsLike
-) -> tuple[Array, Positions]:
+def checked_tokens(params: Params, tokens: Tokens, positions: PositionsLike) -> tuple[Array, Positions]:
     """The arguments of `embed`, with as many batch axes on the positions as on the tokens."""
     tokens, dims = floating(tokens), dims_of(params)
     if tokens.ndim < 2 or tokens.shape[-1] != dims.width:
@@ -74,23 +71,26 @@ def checked_tokens(
     return tokens, checked_positions(dims, positions, tokens.shape[:-1])
 
 
-def checked_heads(params: Params, x: Float[Array, "*batch tokens heads head_dim"], *, keys: bool = True) -> Array:
+def checked_heads(params: Params, x: Heads, *, keys: bool = True) -> Array:
     """Queries, or if `keys`, queries or keys."""
-    x, dims = as_heads(x), dims_of(params)
-    if x.shape[-1] != dims.head_dim or x.shape[-2] not in (dims.num_heads, dims.kv_heads if keys else None):
-        raise UsageError(
-            f"These parameters are for {dims.num_heads} query and {dims.kv_heads} key heads of width "
-            f"{dims.head_dim}, but the {'array is' if keys else 'queries are'} {list(x.shape)}. "
-            "The axes are [*batch, tokens, heads, head_dim]."
-        )
+    x = as_heads(x)
+    require_heads(params, x.shape, keys=keys)
     return x
 
 
+def require_heads(params: Params, shape: tuple[int, ...], *, keys: bool = True) -> None:
+    dims = dims_of(params)
+    if shape[-1] != dims.head_dim or shape[-2] not in (dims.num_heads, dims.kv_heads if keys else None):
+        raise UsageError(
+            f"These parameters are for {dims.num_heads} query and {dims.kv_heads} key heads of width "
+            f"{dims.head_dim}, but the {'array is' if keys else 'queries are'} {list(shape)}. "
+            "The axes are [*batch, tokens, heads, head_dim]. For grouped heads give Dims(kv_heads=...), and for heads "
+            "that shard_map has split, attend(head_axis=...)."
+        )
+
+
 def checked_pairs(
-    params: Params,
-    q: Float[Array, "*batch queries heads head_dim"],
-    query_positions: PositionsLike,
-    key_positions: PositionsLike,
+    params: Params, q: Queries, query_positions: PositionsLike, key_positions: PositionsLike
 ) -> tuple[Array, Positions, Positions]:
     """The arguments of `bias`, with as many batch axes on the positions as on the queries."""
     q, dims = checked_heads(params, q, keys=False), dims_of(params)

@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from rpe_jax._errors import UsageError
-from rpe_jax.encodings.arguments import dims_of
-from rpe_jax.encodings.dims import Dims
-from rpe_jax.encodings.interface import Encoding, Folded, Hook, NoEncoding, Params
-from rpe_jax.encodings.rotary import Rotary
+from rpe_jax.encodings.biases import DistanceBias
+from rpe_jax.encodings.interface import Dims, Encoding, Folded, Heads, Hook, NoEncoding, Params, Queries, Tokens
+from rpe_jax.encodings.rotary.base import Rotary
 from rpe_jax.functional import PositionsLike
+from rpe_jax.functional.attention import BiasFunction, PairRotation
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,8 @@ class Chain(Encoding):
                 )
         if len({part.logit_scale for part in self.parts} - {None}) > 1:
             raise UsageError(f"The parts of {self} set different values of attention_scale. Keep one of them.")
+        if len({part.logit_softcap for part in self.parts} - {None}) > 1:
+            raise UsageError(f"The parts of {self} set different values of softcap. Keep one of them.")
 
     def spec(self, *, complete: bool = False) -> str:
         return "+".join(part.spec(complete=complete) for part in self.parts)
@@ -54,7 +56,7 @@ class Chain(Encoding):
 
     @property
     def relative(self) -> bool:
-        if any(part._reads_queries for part in self.parts) and not all(map(_turns_pairs, self._rotations)):
+        if any(part._reads_queries for part in self.parts) and not all(map(_rotates_pairs, self._rotations)):
             return False
         return all(part.relative for part in self.parts)
 
@@ -70,6 +72,14 @@ class Chain(Encoding):
     def logit_scale(self) -> float | None:
         return next((part.logit_scale for part in self.parts if part.logit_scale is not None), None)
 
+    @property
+    def logit_softcap(self) -> float | None:
+        return next((part.logit_softcap for part in self.parts if part.logit_softcap is not None), None)
+
+    @property
+    def _rescales_beyond(self) -> float | None:
+        return min((part._rescales_beyond for part in self.parts if part._rescales_beyond is not None), default=None)
+
     def _channel_gains(self, head_dim: int) -> Float[np.ndarray, " head_dim"]:
         return np.prod([part._channel_gains(head_dim) for part in self.parts], axis=0)
 
@@ -79,33 +89,38 @@ class Chain(Encoding):
     def init_attention(self, key: PRNGKeyArray, dims: Dims) -> Params:
         return tuple(part.init_attention(own, dims) for part, own in self._with_keys(key))
 
-    def embed(
-        self, params: Params, tokens: Float[Array, "*batch tokens width"], positions: PositionsLike
-    ) -> Float[Array, "*batch tokens width"]:
+    def embed(self, params: Params, tokens: Tokens, positions: PositionsLike) -> Tokens:
         for part, own in self._with_params(params):
             tokens = part.embed(own, tokens, positions)
         return tokens
 
-    def rotate(
-        self, params: Params, x: Float[Array, "*batch tokens heads head_dim"], positions: PositionsLike
-    ) -> Float[Array, "*batch tokens heads head_dim"]:
+    def rotate(self, params: Params, x: Heads, positions: PositionsLike) -> Heads:
         for part, own in self._with_params(params):
             x = part.rotate(own, x, positions)
         return x
 
     def bias(
-        self,
-        params: Params,
-        q: Float[Array, "*batch queries heads head_dim"],
-        query_positions: PositionsLike,
-        key_positions: PositionsLike,
+        self, params: Params, q: Queries, query_positions: PositionsLike, key_positions: PositionsLike
     ) -> Float[Array, "*#batch #heads queries keys"] | None:
         total = None
         for part, own in self._with_params(params):
-            queries = self._turned_back(params, q, query_positions) if part._reads_queries else q
+            queries = self._unrotated(params, q, query_positions) if part._reads_queries else q
             if (term := part.bias(own, queries, query_positions, key_positions)) is not None:
                 total = term if total is None else jnp.add(*jnp.broadcast_arrays(total, term))
         return total
+
+    def _pair_rotation(self, params: Params, shape: tuple[int, ...], positions: PositionsLike) -> PairRotation | None:
+        rotations = [(part, own) for part, own in self._with_params(params) if "rotate" in part.hooks]
+        if len(rotations) > 1:
+            return None
+        ((part, own),) = rotations
+        return part._pair_rotation(own, shape, positions)
+
+    def _bias_functions(self, params: Params) -> list[BiasFunction]:
+        biases = [(part, own) for part, own in self._with_params(params) if "bias" in part.hooks]
+        if all(isinstance(part, DistanceBias) for part, _ in biases):
+            return [function for part, own in biases for function in part._bias_functions(own)]
+        return super()._bias_functions(params)
 
     def basis(self, params: Params) -> Float[Array, "*heads dim dim"] | None:
         # A rotation with a basis is the only rotation in its chain.
@@ -120,11 +135,12 @@ class Chain(Encoding):
                 return Folded(folded.basis, Chain(parts=tuple(parts)), tuple(rest))
         return None
 
-    def _turned_back(self, params: Params, q: Array, positions: PositionsLike) -> Array:
+    def _unrotated(self, params: Params, q: Array, positions: PositionsLike) -> Array:
         """A rotated query carries its absolute position, which a bias that reads it would pass to the logits."""
         for part, own in self._with_params(params):
-            if isinstance(part, Rotary) and _turns_pairs(part):
-                q = part._turn.rotate(q, positions, -part.frequencies(own), dims_of(own))
+            if isinstance(part, Rotary) and _rotates_pairs(part):
+                rotation = part._plain_rotation(own, q.shape, positions)
+                q = dataclasses.replace(rotation, frequencies=-rotation.frequencies)(q).astype(q.dtype)
         return q
 
     def _with_keys(self, key: PRNGKeyArray) -> Iterator[tuple[Encoding, PRNGKeyArray]]:
@@ -150,29 +166,29 @@ def parts_of(encoding: Encoding) -> tuple[Encoding, ...]:
 
 
 def join(parts: list[Encoding]) -> Encoding:
-    """One encoding for all of these. Chains are flattened, and `none` drops out."""
+    """One encoding for all of these. Chains are flattened, and plain `none` drops out."""
     flat = [inner for part in parts for inner in parts_of(part)]
-    flat = [part for part in flat if type(part) is not NoEncoding]
+    flat = [part for part in flat if part != NoEncoding()]
     if len(flat) > 1:
         return Chain(parts=tuple(flat))
     return flat[0] if flat else NoEncoding()
 
 
-def _turns_pairs(part: Encoding) -> bool:
+def _rotates_pairs(part: Encoding) -> bool:
     return type(part).rotate is Rotary.rotate
 
 
 def _obstacle(first: Encoding, second: Encoding) -> str | None:
-    """Why two rotations may not commute. Turns of the same planes always do."""
+    """Why two rotations may not commute. Rotations of the same planes always do."""
     rotaries = []
     for part in (first, second):
-        if not isinstance(part, Rotary) or not _turns_pairs(part):
-            return f"{part} does not turn fixed pairs of channels"
+        if not isinstance(part, Rotary) or not _rotates_pairs(part):
+            return f"{part} does not rotate fixed pairs of channels"
         if part._has_basis:
-            return f"{part} turns the planes of a basis of its own"
+            return f"{part} rotates the planes of a basis of its own"
         rotaries.append(part)
     if len({(part.layout, part.rotary_dim if part.layout == "half" else None) for part in rotaries}) > 1:
         return "their layout or rotary_dim makes them pair different channels"
-    if len({part._turn.rotary_offset for part in rotaries}) > 1:
+    if len({part.rotary_offset for part in rotaries}) > 1:
         return "their rotary_offset makes them pair different channels"
     return None

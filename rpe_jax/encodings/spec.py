@@ -31,22 +31,22 @@ class Part(NamedTuple):
 
 def parse_spec(text: str, kind: str = "encoding") -> list[Part]:
     """Split a spec into its parts. An error shows the place at which the text stops making sense."""
-    reader = _Reader(text, kind)
-    parts = [reader.part()]
-    while reader.skip("+"):
-        parts.append(reader.part())
-    hint = " (to name several, put spaces between them)" if reader.text.startswith(",", reader.at) else ""
-    reader.finish(f"'+' or the end{hint}")
+    parser = _Parser(text, kind)
+    parts = [parser.part()]
+    while parser.skip("+"):
+        parts.append(parser.part())
+    hint = " (to name several, put spaces between them)" if parser.text.startswith(",", parser.at) else ""
+    parser.finish(f"'+' or the end{hint}")
     return parts
 
 
 def parse_options(text: str) -> dict[str, Any]:
     """Read options as they stand between a part's brackets: `learned=true,base=100`."""
-    reader = _Reader(text)
+    parser = _Parser(text)
     options: dict[str, Any] = {}
-    while text.strip() and (not options or reader.skip(",")):
-        reader.option(options)
-    reader.finish("',' or the end")
+    while text.strip() and (not options or parser.skip(",")):
+        parser.option(options)
+    parser.finish("',' or the end")
     return options
 
 
@@ -66,7 +66,7 @@ def _format_value(value: Any) -> str:
     return repr(value)
 
 
-class _Reader:
+class _Parser:
     def __init__(self, text: str, kind: str = "encoding") -> None:
         if len(text) > _LONGEST:
             raise UsageError(f"A spec may have at most {_LONGEST:,} characters, got {len(text):,}.")

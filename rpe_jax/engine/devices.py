@@ -1,15 +1,26 @@
-"""Where a step runs: the mesh of devices, and how a batch is cut up among them."""
+"""Where a step runs: the mesh of devices, on one host or on several."""
 
+import contextlib
+import ctypes
 import importlib.util
+import ipaddress
+import logging
 import math
 import os
-from typing import Any, NamedTuple
+import pickle
+import platform
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rpe_jax._errors import UsageError
+from rpe_jax._cache import cache_folder
+from rpe_jax._cores import usable_cores
+from rpe_jax._errors import RunError, UsageError, require_at_least
 from rpe_jax._memory import memory_for_this_process, size_text
 
 AXIS = "data"
@@ -17,7 +28,11 @@ AXIS = "data"
 # On a CPU, a micro-batch of about this many tokens keeps its activations in the core's cache.
 MICRO_BATCH_TOKENS = 600
 _MOST_CPU_DEVICES = 8
+_MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 _split_cores = 1
+logger = logging.getLogger("rpe_jax")
+T = TypeVar("T")
+_BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
 
 
 def use_cpu_cores() -> None:
@@ -37,6 +52,7 @@ def use_cpu_cores() -> None:
     except RuntimeError:
         raise UsageError("use_cpu_cores() must come before the first JAX operation of the program.") from None
     _split_cores = count
+    _keep_freed_memory()
     # All backends start together, and the variable would leave an accelerator's compiler one thread.
     if count == cores and "PJRT_NPROC" not in os.environ and not may_have_accelerator():
         os.environ["PJRT_NPROC"] = "1"  # a thread for each device, and no pool beside them
@@ -46,17 +62,20 @@ def use_cpu_cores() -> None:
             del os.environ["PJRT_NPROC"]
 
 
+def _keep_freed_memory() -> None:
+    """XLA allocates a step's working memory anew each time, and glibc would have the system zero every page of it."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    for option, size in _MALLOC_OPTIONS.items():
+        ctypes.CDLL(None).mallopt(option, size)
+
+
 def may_have_accelerator() -> bool:
     """Tell, without starting JAX, whether it could choose another platform than the CPU."""
     platforms = getattr(jax.config, "jax_platforms", None) or os.environ.get("JAX_PLATFORMS")
     if platforms:
         return platforms != "cpu"
     return any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
-
-
-def usable_cores() -> int:
-    """The cores on which this process may run."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def make_mesh(devices: int | None = None) -> Mesh:
@@ -78,29 +97,17 @@ def on_cpu(mesh: Mesh) -> bool:
     return mesh.devices.flat[0].platform == "cpu"
 
 
-def on_gpu(mesh: Mesh) -> bool:
-    return mesh.devices.flat[0].platform == "gpu"
-
-
-def device_memory(mesh: Mesh) -> float:
-    """Return the bytes that one accelerator has, or that all CPU devices share."""
+def require_memory(mesh: Mesh, size: float, purpose: str, fix: str) -> None:
+    """Refuse a step that needs more bytes on each device than it has. CPU devices share the host's memory."""
     if on_cpu(mesh):
-        return memory_for_this_process()
-    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
-
-
-def require_workspace(compiled: jax.stages.Compiled, mesh: Mesh) -> None:
-    """Refuse a compiled step whose intermediate arrays cannot fit."""
-    analysis: Any = compiled.memory_analysis()
-    if analysis is None:
-        return
-    sharing = len(mesh.local_devices) if on_cpu(mesh) else 1
-    needed = sharing * analysis.temp_size_in_bytes
-    available = device_memory(mesh)
-    if needed > available:
+        size *= len(mesh.local_devices)
+        available = memory_for_this_process()
+    else:
+        available = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+    if size > available:
         raise UsageError(
-            f"One step would need {size_text(needed)} of memory, but there is {size_text(available)}. "
-            "Choose a smaller batch_size, model or resolution, or a larger patch_size."
+            f"This would need at least {size_text(size)} of memory, mostly for {purpose}, but there is "
+            f"{size_text(available)}. Choose {fix}."
         )
 
 
@@ -135,23 +142,114 @@ def argument(tree: Any, mesh: Mesh, *, split: bool = False) -> Any:
     return place(tree, mesh, split=split) if mesh.is_multi_process else tree
 
 
-class BatchLayout(NamedTuple):
-    """A batch as devices x micro-batches x examples. Slots past the batch size are padding."""
+def join_hosts(coordinator: str, num_processes: int, process_id: int) -> None:
+    """Connect this process to the others of its run. Call it before any other use of JAX.
 
-    devices: int
-    micro_batches: int
-    examples: int
+    Args:
+        coordinator: `host:port` of process 0, which listens at exactly that address, unless the environment variable
+            JAX_COORDINATOR_BIND_ADDRESS gives another.
+        num_processes: how many take part.
+        process_id: this one's number, from 0.
+    """
+    _parse_address(coordinator)
+    require_at_least(1, num_processes=num_processes)
+    if not 0 <= process_id < num_processes:
+        raise UsageError(f"process_id must be between 0 and {num_processes - 1}, got {process_id}.")
+    bind_address = os.environ.get(_BIND_VARIABLE) or coordinator
+    if process_id == 0:
+        _check_listening(bind_address)
+    if getattr(jax.config, "jax_compilation_cache_dir", None) == str(cache_folder("compiled")):
+        jax.config.update("jax_compilation_cache_dir", None)  # `use_compile_cache` says why
+    # That service would catch SIGTERM and then do nothing. A run saves and stops by itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Cluster detection would query cloud metadata services. Everything that it could find is given.
+    jax.distributed.initialize(
+        coordinator,
+        num_processes,
+        process_id,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=bind_address,
+    )
 
-    @property
-    def slots(self) -> int:
-        return math.prod(self)
+
+def _parse_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise UsageError(f"The coordinator's address must be host:port, with a port up to 65535; got {address!r}.")
+    return host.strip("[]"), int(port)
 
 
-def lay_out(batch_size: int, tokens: int, mesh: Mesh) -> BatchLayout:
-    """Cut a batch by its shape alone, never by a timing, so that a run repeats exactly."""
-    each = math.ceil(batch_size / mesh.size)
-    if not on_cpu(mesh):
-        return BatchLayout(mesh.size, 1, each)
-    fewest = math.ceil(each / max(1, MICRO_BATCH_TOKENS // tokens))
-    count = min(range(fewest, 2 * fewest), key=lambda n: n * math.ceil(each / n))  # the least padding
-    return BatchLayout(mesh.size, count, math.ceil(each / count))
+def _check_listening(address: str) -> None:
+    """Try the address, since JAX crashes the process if it cannot listen, and waits 300 s if nobody can connect."""
+    host, port = _parse_address(address)
+    try:
+        family, *_, resolved = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(resolved, family=family).close()
+    except OSError as error:
+        raise UsageError(
+            f"Process 0 cannot listen at {address}: {error.strerror}. Give its own address, and a free port."
+        ) from error
+    number = str(resolved[0])
+    if ipaddress.ip_address(number).is_loopback and host not in (number, "localhost"):
+        logger.warning(
+            "Here the name %s means %s, which other hosts cannot reach. Unless all processes run on this machine, "
+            "stop, and give its network address as the coordinator, or set %s=0.0.0.0:%d.",
+            host,
+            number,
+            _BIND_VARIABLE,
+            port,
+        )
+
+
+def is_leader() -> bool:
+    return jax.process_index() == 0
+
+
+def from_leader(action: Callable[[], T]) -> T:
+    """Run `action` in process 0, and give every process its result or its error. So hosts need no shared disk."""
+    if jax.process_count() == 1:
+        return action()
+    message = b""
+    if is_leader():
+        try:
+            message = pickle.dumps((action(), None))
+        except (UsageError, RunError) as error:
+            message = pickle.dumps((None, error))
+    size = int(multihost_utils.broadcast_one_to_all(np.array(len(message), np.int32)))
+    # Whole 32-bit words, because the broadcast is a sum that would widen single bytes.
+    words = np.frombuffer(message.ljust(size + -size % 4, b"\0"), np.int32)
+    result, error = pickle.loads(np.asarray(multihost_utils.broadcast_one_to_all(words)).tobytes()[:size])
+    if error is not None:
+        raise error
+    return result
+
+
+@contextlib.contextmanager
+def fail_together() -> Iterator[None]:
+    """If the block fails in one process, fail in all, so that none waits for it. The block must not communicate."""
+    try:
+        yield
+    except (UsageError, RunError):
+        on_any_host(True)
+        raise
+    if on_any_host(False):
+        raise UsageError("Another process of this run has stopped at an error. Its output names the cause.")
+
+
+@contextlib.contextmanager
+def watching_hosts() -> Iterator[None]:
+    """Explain the error with which a process learns that another has died."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if jax.process_count() == 1 or not any(library in str(error) for library in ("Gloo", "NCCL")):
+            raise
+        raise RunError(
+            f"The exchange with the run's other processes failed ({str(error).splitlines()[0]}). What was saved is "
+            "intact. Start all of them again to go on."
+        ) from error
+
+
+def on_any_host(flag: bool) -> bool:
+    """Whether the flag is set in any process."""
+    return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.array(flag)).any())

@@ -1,23 +1,42 @@
-"""Training and evaluation an epoch at a time, for a loop of your own."""
+"""Whole epochs for a loop of your own, and the timing of compiled steps: warmed up, and waited for."""
 
+import dataclasses
 import inspect
 import math
 import statistics
-from typing import Literal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, get_args
 
 import jax
 from flax import nnx
 
-from rpe_jax._errors import UsageError, require_at_least, require_choice
+from rpe_jax._errors import UsageError, require_at_least, require_choice, require_seed
 from rpe_jax.data import Augmentation, Dataset, InputKind, Preprocessing, Split, require_dataset
 from rpe_jax.engine.batches import PADDING, epoch_rows, steps_per_epoch
 from rpe_jax.engine.devices import make_mesh
-from rpe_jax.engine.evaluator import Evaluator, Scores
+from rpe_jax.engine.evaluator import Evaluator
 from rpe_jax.engine.steps import Recipe
 from rpe_jax.engine.trainer import Trainer
 from rpe_jax.tasks import METRICS, LossOptions, Task
 
 SplitName = Literal["train", "validation", "test"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """The mean loss and the accuracy (0 to 1) over this many examples. Without classes, the accuracy is NaN.
+
+    After `eval_model`, the attribute `metrics` has every metric of the task by its name.
+    """
+
+    loss: float
+    accuracy: float
+    examples: int
+    metrics: dataclasses.InitVar[dict[str, float | None] | None] = None
+
+    def __post_init__(self, metrics: dict[str, float | None] | None) -> None:
+        object.__setattr__(self, "metrics", metrics or {})
 
 
 def train_one_epoch(
@@ -40,9 +59,8 @@ def train_one_epoch(
     For a regression, the model learns to predict targets that are standardised by the training split.
     """
     augmentation = Augmentation(crop_padding=crop_padding, flip=flip)
-    require_dataset(dataset)
-    task = fitted_task(dataset, LossOptions(label_smoothing))
-    trainer = trainer_for(model, optimizer, dataset, batch_size, devices, seed, task, augmentation)
+    trainer = _trainer(model, optimizer, dataset, batch_size, devices, seed, label_smoothing, augmentation)
+    task = trainer.program.recipe.task
     first = int(optimizer.step[...])
     if epoch is None:
         epoch = first // steps_per_epoch(len(dataset.train), batch_size)
@@ -53,20 +71,45 @@ def train_one_epoch(
     nnx.update(optimizer.opt_state, nnx.state(jax.device_put(trainer.optimizer_state())))
     optimizer.step[...] += len(rows)
     loss = statistics.fmean(step.loss for step in steps)
-    running = {task.running_metric.name: statistics.fmean(step.running for step in steps)}
-    return Scores(loss, running.get("accuracy", math.nan), int((rows != PADDING).sum()), dict(running))
+    running: dict[str, Any] = {task.running_metric.name: statistics.fmean(step.running for step in steps)}
+    return Scores(loss, running.get("accuracy", math.nan), int((rows != PADDING).sum()), running)
 
 
 def eval_model(
     model: nnx.Module, dataset: Dataset, split: SplitName = "test", *, batch_size: int = 128, devices: int | None = None
 ) -> Scores:
     """Score every example of a split once, without dropout. Inputs are normalised as in training."""
-    examples = named_split(dataset, split)
+    evaluator = _evaluator(model, dataset, batch_size, devices)
+    require_choice("split", split, get_args(SplitName))
+    examples = getattr(dataset, split)
+    if len(examples) == 0:
+        raise UsageError(f"The {split} split of {dataset.name} is empty. Load it with a validation_fraction above 0.")
     task = fitted_task(dataset, LossOptions())
-    outcomes = evaluator_for(model, dataset, batch_size, devices).outcomes(examples, task)
+    outcomes = evaluator.outcomes(examples, task)
     metrics = task.score(outcomes)
     accuracy = metrics.get("accuracy")
     return Scores(METRICS["loss"].compute(outcomes), math.nan if accuracy is None else accuracy, len(examples), metrics)
+
+
+def measure_epoch_time(
+    model: nnx.Module, optimizer: nnx.Optimizer, dataset: Dataset, *, batch_size: int = 128, devices: int | None = None
+) -> float:
+    """The seconds that one real epoch takes. The model and the optimiser are left as they were."""
+    trainer = _trainer(model, optimizer, dataset, batch_size, devices, 0, 0.0, Augmentation())
+    rows = epoch_rows(len(dataset.train), batch_size, seed=0, epoch=0)
+    for _ in trainer.run(rows[: trainer.prefetch.steps + 1], 0):  # compiles and warms up both lengths of dispatch
+        pass
+    start = time.perf_counter()
+    for _ in trainer.run(rows, 0):
+        pass
+    return time.perf_counter() - start
+
+
+def measure_inference_time(
+    model: nnx.Module, dataset: Dataset, *, batch_size: int = 128, repeats: int = 10, devices: int | None = None
+) -> float:
+    """The median milliseconds for a batch's logits, with P already folded into the weights."""
+    return inference_milliseconds(_evaluator(model, dataset, batch_size, devices), dataset.train, repeats)
 
 
 def fitted_task(dataset: Dataset, options: LossOptions) -> Task:
@@ -78,24 +121,15 @@ def fitted_task(dataset: Dataset, options: LossOptions) -> Task:
     return task.fitted(dataset.train.labels, options)
 
 
-def named_split(dataset: Dataset, name: SplitName) -> Split:
-    """One split, which must have examples."""
-    require_dataset(dataset)
-    require_choice("split", name, ("train", "validation", "test"))
-    if len(split := getattr(dataset, name)) == 0:
-        raise UsageError(f"The {name} split of {dataset.name} is empty. Load it with a validation_fraction above 0.")
-    return split
-
-
-def trainer_for(
+def _trainer(
     model: nnx.Module,
     optimizer: nnx.Optimizer,
     dataset: Dataset,
     batch_size: int,
     devices: int | None,
-    seed: int = 0,
-    task: Task | None = None,
-    augmentation: Augmentation | None = None,
+    seed: int,
+    label_smoothing: float,
+    augmentation: Augmentation,
 ) -> Trainer:
     """A trainer that starts from copies of a caller's model and optimiser."""
     if not isinstance(optimizer, nnx.Optimizer):
@@ -103,10 +137,8 @@ def trainer_for(
     require_dataset(dataset)
     require_at_least(1, batch_size=batch_size)
     _require_trainable(model)
-    if not 0 <= seed < 2**32:
-        raise UsageError(f"seed must be between 0 and 2**32 - 1, got {seed}.")
-    augmentation = augmentation or Augmentation()
-    task = task or fitted_task(dataset, LossOptions())
+    require_seed(seed)
+    task = fitted_task(dataset, LossOptions(label_smoothing))
     require_augmentation(augmentation, dataset.train.kind, task)
     recipe = Recipe(
         task=task,
@@ -122,15 +154,12 @@ def trainer_for(
 
 def require_augmentation(augmentation: Augmentation, kind: InputKind, task: Task) -> None:
     """Refuse to move pixels that the data does not have, or whose targets would stay behind."""
-    if augmentation.moves_pixels and "flip" not in kind.options:
-        raise UsageError(f"crop_padding and flip apply to images, but this data is {kind.name}. Leave them out.")
-    if augmentation.moves_pixels and task.per_token:
-        raise UsageError("crop_padding and flip would move patches away from their targets. Set 0 and --no-flip.")
+    kind.check_augmentation(augmentation, per_token=task.per_token)
     if augmentation.mixes and not task.mixable:
         raise UsageError("mixup and cutmix apply to the tasks classification and multi-label. Leave them out.")
 
 
-def evaluator_for(model: nnx.Module, dataset: Dataset, batch_size: int, devices: int | None) -> Evaluator:
+def _evaluator(model: nnx.Module, dataset: Dataset, batch_size: int, devices: int | None) -> Evaluator:
     """Return an evaluator of a caller's model."""
     require_dataset(dataset)
     require_at_least(1, batch_size=batch_size)
@@ -155,3 +184,29 @@ def _require_trainable(model: nnx.Module) -> None:
                 f"{name} holds a {type(node).__name__}, whose state this training step would not advance. Use a norm "
                 "without running statistics, and draw dropout masks from the call's key."
             )
+
+
+def inference_milliseconds(evaluator: Evaluator, split: Split, repeats: int, task: Task | None = None) -> float:
+    """Return the median time of an evaluator's step."""
+    return statistics.median(time_interleaved([evaluator.inference_call(split, task)], rounds=repeats)[0])
+
+
+def time_interleaved(
+    calls: Sequence[Callable[[], object]], *, rounds: int, repeats: int = 1, pause: float = 0.0
+) -> list[list[float]]:
+    """For each call, its milliseconds in each round: the mean of `repeats` in a row, with their results waited for.
+
+    Each round starts one call further on, and every other round runs backwards, so that neither a drifting machine
+    nor a neighbour's use of the cache favours any call. One round before those is discarded as warm-up. `pause`
+    is the seconds to wait before each measurement, so that another library's spinning threads have gone to sleep.
+    """
+    require_at_least(1, rounds=rounds, repeats=repeats)
+    times: list[list[float]] = [[] for _ in calls]
+    for number in range(rounds + 1):
+        order = [(number // 2 + offset) % len(calls) for offset in range(len(calls))]
+        for index in reversed(order) if number % 2 else order:
+            time.sleep(pause)
+            start = time.perf_counter()
+            jax.block_until_ready([calls[index]() for _ in range(repeats)])
+            times[index].append((time.perf_counter() - start) * 1000 / repeats)
+    return [samples[1:] for samples in times]

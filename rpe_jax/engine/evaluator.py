@@ -1,8 +1,9 @@
-"""Feeds the forward program, and scores what it returns."""
+"""The one forward program, and the evaluator that feeds it and scores what it returns."""
 
 import collections
 import copy
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Iterator
@@ -11,49 +12,88 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array
 
 from rpe_jax.data import Examples, InputKind, Preprocessing, Split
-from rpe_jax.engine.compiling import compile_step, copy_for_program, count_tokens, folded_once, shapes_of, sizes_for
-from rpe_jax.engine.devices import BatchLayout, argument, lay_out, place
-from rpe_jax.engine.forward import Blueprint, ForwardProgram
-from rpe_jax.engine.lengths import size_of_each
+from rpe_jax.engine.batches import BatchLayout, bucket_lengths, lay_out
+from rpe_jax.engine.compiling import buckets_for, compile_step, count_tokens, folded_once, shapes_of
+from rpe_jax.engine.devices import AXIS, argument, place, sharding
+from rpe_jax.engine.sharing import Statistics, make_dense, without_statistics
 from rpe_jax.tasks import Outcomes, Task
 
 _BATCHES_AHEAD = 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Scores:
-    """The mean loss and the accuracy (0 to 1) over this many examples. Without classes, the accuracy is NaN.
+def forward(model: Any, kind: InputKind, preprocessing: Preprocessing, examples: Examples) -> Array:
+    """Return the model's outputs for stored examples. Evaluation, prediction, probes and export all use it."""
+    prepared = kind.prepared(examples, preprocessing)
+    if prepared.positions is None:
+        return model(prepared.inputs)
+    return model(prepared.inputs, prepared.positions, mask=prepared.mask)
 
-    After `eval_model`, the attribute `metrics` has every metric of the task by its name.
+
+class Blueprint(NamedTuple):
+    """A model without its weights. Runs of one shape have equal blueprints, and so share their programs."""
+
+    graphdef: nnx.GraphDef
+    structure: Any
+
+    def build(self, weights: list[Array]) -> Any:
+        return nnx.merge(self.graphdef, self.structure.unflatten(weights))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForwardProgram:
+    """`forward` on a batch that is cut up among devices and micro-batches.
+
+    With a `task`, it returns that task's summary of the outputs in their place.
     """
 
-    loss: float
-    accuracy: float
-    examples: int
-    metrics: dataclasses.InitVar[dict[str, float | None] | None] = None
+    blueprint: Blueprint
+    kind: InputKind
+    preprocessing: Preprocessing
+    task: Task | None
+    layout: BatchLayout
+    mesh: Mesh
 
-    def __post_init__(self, metrics: dict[str, float | None] | None) -> None:
-        object.__setattr__(self, "metrics", metrics or {})
+    def jitted(self) -> Any:
+        """Return a function of the weights, the statistics, a batch, and positions that all examples share or None."""
+        whole = PartitionSpec()
+        split = PartitionSpec(AXIS)
+        out = whole if self.mesh.is_multi_process else split
+        specs = (whole, whole, split, whole)
+        mapped = jax.shard_map(self._run, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False)
+        return jax.jit(mapped, in_shardings=tuple(sharding(self.mesh, split=spec != whole) for spec in specs))
+
+    def _run(self, weights: list[Array], statistics: Statistics, batch: Examples, shared_positions: Any) -> Array:
+        model = self.blueprint.build(weights)
+        preprocessing, task = statistics.bind(self.preprocessing, self.task)
+
+        def micro_batch(part: Examples) -> Array:
+            if shared_positions is not None:
+                part = part._replace(positions=shared_positions)
+            outputs = forward(model, self.kind, preprocessing, part)
+            if task is None:
+                return outputs
+            return task.summarise(outputs, part.targets)
+
+        if self.layout.micro_batches == 1:
+            results = micro_batch(batch)
+        else:
+            parts = jax.tree.map(lambda x: x.reshape(*self.layout[1:], *x.shape[1:]), batch)
+            results = jax.lax.collapse(jax.lax.map(micro_batch, parts), 0, 2)
+        if self.mesh.is_multi_process:
+            return jax.lax.all_gather(results, AXIS, tiled=True)
+        return results
 
 
 class _Group(NamedTuple):
-    """Examples that are run at one length. Without `tokens`, that is the stored one."""
+    """Rows of a split that are run at one length and batch size. Without `tokens`, that is the stored length."""
 
     rows: np.ndarray
     tokens: int | None
     batch_size: int
-
-
-class Batch(NamedTuple):
-    """Some rows of a split, cut to `tokens` if that is given. `size` is their group's batch size."""
-
-    examples: Examples
-    rows: np.ndarray
-    tokens: int | None
-    size: int
 
 
 class Evaluator:
@@ -62,9 +102,11 @@ class Evaluator:
     def __init__(
         self, model: nnx.Module, kind: InputKind, *, batch_size: int, preprocessing: Preprocessing, mesh: Mesh
     ) -> None:
-        model = copy_for_program(model, mesh)
+        model = nnx.clone(model)
         model.eval()
-        graphdef, weights = nnx.split(folded_once(model))
+        dense = nnx.clone(model)
+        make_dense(dense)
+        graphdef, weights = nnx.split(folded_once(dense))
         leaves, structure = jax.tree.flatten(nnx.as_pure(weights))
         self.model = model
         self.blueprint = Blueprint(graphdef, structure)
@@ -88,27 +130,39 @@ class Evaluator:
         tokens = count_tokens(self.model, self.kind, examples, self.preprocessing)
         return lay_out(batch_size or self.batch_size, tokens, self.mesh)
 
-    def batch(self, examples: Examples, start: int = 0) -> Examples:
-        """Return the batch that begins at this example. Spare slots repeat the last example."""
-        rows = start + np.arange(self.layout(examples).slots)
-        return examples.take(np.minimum(rows, len(examples.inputs) - 1))
+    def inference_call(self, split: Split, task: Task | None = None) -> functools.partial[jax.Array]:
+        """Return a compiled call on a full batch, which is on the devices already, so that a timing has no transfer.
 
-    def typical_batch(self, split: Split, task: Task | None = None) -> Examples:
-        """Return the first batch of the group that holds the median example."""
+        Of uneven examples, it takes those of the median length.
+        """
         groups = self._groups(split)
         middle = np.searchsorted(np.cumsum([len(group.rows) for group in groups]), len(split) / 2)
-        rows, tokens, _ = groups[middle]
-        examples = split.examples(task)
-        per_token = task is not None and task.per_token
-        slots = self.layout(_cut(examples, rows[:1], tokens, per_token)).slots
-        return _cut(examples, rows[np.minimum(np.arange(slots), len(rows) - 1)], tokens, per_token)
+        batch = self._batch(split.examples(task), groups[middle]._replace(batch_size=self.batch_size), task)
+        compiled = self.compiled(batch, task)
+        statistics = place(self.statistics(task), self.mesh)
+        return functools.partial(compiled, self.weights, statistics, place(batch, self.mesh, split=True), None)
+
+    def statistics(self, task: Task | None = None) -> Statistics:
+        return Statistics.of(self.preprocessing, task)
+
+    def _batch(self, examples: Examples, group: _Group, task: Task | None) -> Examples:
+        """Return one batch of the group's first rows, cut to its length. Spare slots repeat the last row."""
+
+        def take(rows: np.ndarray) -> Examples:
+            if group.tokens is None:
+                return examples.take(rows)
+            batch = jax.tree.map(lambda array: array[rows, : group.tokens], examples._replace(targets=None))
+            return batch if task is None else batch._replace(targets=_cut_targets(examples.targets, rows, group, task))
+
+        slots = self.layout(take(group.rows[:1]), group.batch_size).slots
+        return take(group.rows[np.minimum(np.arange(slots), len(group.rows) - 1)])
 
     def program(self, batch: Examples, task: Task | None = None, batch_size: int | None = None) -> ForwardProgram:
         return ForwardProgram(
             blueprint=self.blueprint,
             kind=self.kind,
-            preprocessing=self.preprocessing,
-            task=task,
+            preprocessing=without_statistics(self.preprocessing),
+            task=without_statistics(task),
             layout=self.layout(batch, batch_size),
             mesh=self.mesh,
         )
@@ -120,7 +174,7 @@ class Evaluator:
         if key not in self._compiled:
             start = time.perf_counter()
             program = self.program(batch, task, batch_size)
-            self._compiled[key] = compile_step(program, self.weights, batch, shared_positions)
+            self._compiled[key] = compile_step(program, self.weights, self.statistics(task), batch, shared_positions)
             self.compile_seconds += time.perf_counter() - start
         return self._compiled[key]
 
@@ -129,75 +183,67 @@ class Evaluator:
     ) -> jax.Array:
         """Start one step, and return its outputs, or the task's summary of them, without waiting."""
         compiled = self.compiled(batch, task, shared_positions, batch_size)
-        return compiled(self.weights, argument(batch, self.mesh, split=True), shared_positions)
+        statistics = argument(self.statistics(task), self.mesh)
+        return compiled(self.weights, statistics, argument(batch, self.mesh, split=True), shared_positions)
 
     def outputs(self, split: Split) -> Iterator[np.ndarray]:
         """Yield each example's output, in order. One with a row for each token may lack some of the padding."""
         waiting = {}
         due = 0
-        for rows, _, outputs in self._results(split, None):
-            waiting.update(zip(rows.tolist(), outputs, strict=True))
+        for batch, outputs in self._results(split, None):
+            waiting.update(zip(batch.rows.tolist(), outputs, strict=True))
             while due in waiting:
                 yield waiting.pop(due)
                 due += 1
 
     def outcomes(self, split: Split, task: Task) -> Outcomes:
         """Return what the model makes of every target of a split. Uneven examples come by their length."""
-        parts = []
-        for rows, tokens, summary in self._results(split, task):
-            labels = split.labels[rows, :tokens] if task.per_token else split.labels[rows]
-            parts.append(task.outcomes(summary, labels))
-        return Outcomes.join(parts)
+        return self.indexed_outcomes(split, task)[0]
 
-    def batches(self, split: Split, task: Task | None = None) -> Iterator[Batch]:
-        """Yield the batches that cover a split."""
-        examples = split.examples(task)
-        if task is None:
-            examples = examples._replace(targets=None)
-        per_token = task is not None and task.per_token
-        for group in self._groups(split):
-            sample = _cut(examples, group.rows[:1], group.tokens, per_token)
-            slots = self.layout(sample, group.batch_size).slots
-            for start in range(0, len(group.rows), group.batch_size):
-                rows = group.rows[start : start + group.batch_size]
-                filled = rows[np.minimum(np.arange(slots), len(rows) - 1)]
-                yield Batch(_cut(examples, filled, group.tokens, per_token), rows, group.tokens, group.batch_size)
+    def indexed_outcomes(self, split: Split, task: Task) -> tuple[Outcomes, np.ndarray]:
+        """Return the outcomes, and for each of their rows the index of its example."""
+        parts = []
+        examples = []
+        for batch, summary in self._results(split, task):
+            parts.append(task.outcomes(summary, _cut_targets(split.labels, batch.rows, batch, task)))
+            examples.append(batch.rows.astype(np.int32)[task.examples_of(parts[-1], summary)])
+        return Outcomes.join(parts), np.concatenate(examples)
 
     def _groups(self, split: Split) -> list[_Group]:
         """Put uneven examples into a few groups by length. Batches of longer ones have fewer."""
-        sizes = sizes_for(self.model, split, 1, self.mesh)
-        if sizes is None:
+        buckets = buckets_for(self.model, split, 1, self.mesh)
+        if buckets is None:
             return [_Group(np.arange(len(split)), None, self.batch_size)]
-        tokens_of_each = size_of_each(split.lengths, sizes)
+        tokens_of_each = bucket_lengths(split.lengths, buckets)
         budget = self.batch_size * float(np.median(tokens_of_each))
         groups = []
-        for size in sizes:
-            rows = np.flatnonzero(tokens_of_each == size.tokens)
-            examples = min(len(rows), math.ceil(budget / size.tokens))
-            groups.append(_Group(rows, size.tokens, min(self.batch_size, 1 << (examples - 1).bit_length())))
+        for bucket in buckets:
+            rows = np.flatnonzero(tokens_of_each == bucket.tokens)
+            examples = min(len(rows), math.ceil(budget / bucket.tokens))
+            groups.append(_Group(rows, bucket.tokens, min(self.batch_size, 1 << (examples - 1).bit_length())))
         return groups
 
-    def _results(self, split: Split, task: Task | None) -> Iterator[tuple[np.ndarray, int | None, np.ndarray]]:
-        """Yield each batch's rows, its tokens if it was cut, and its outputs or their summary."""
-        pending: collections.deque[tuple[Batch, jax.Array]] = collections.deque()
+    def _results(self, split: Split, task: Task | None) -> Iterator[tuple[_Group, np.ndarray]]:
+        """Yield the batches that cover a split, with their outputs or the task's summary. A few run ahead."""
+        examples = split.examples(task)
+        if task is None:
+            examples = examples._replace(targets=None)
+        pending: collections.deque[tuple[_Group, jax.Array]] = collections.deque()
 
-        def oldest() -> tuple[np.ndarray, int | None, np.ndarray]:
+        def oldest() -> tuple[_Group, np.ndarray]:
             batch, result = pending.popleft()
-            return batch.rows, batch.tokens, np.asarray(result)[: len(batch.rows)]
+            return batch, np.asarray(result)[: len(batch.rows)]
 
-        for batch in self.batches(split, task):
-            pending.append((batch, self.dispatch(batch.examples, task, batch_size=batch.size)))
-            if len(pending) > _BATCHES_AHEAD:
-                yield oldest()
+        for group in self._groups(split):
+            for start in range(0, len(group.rows), group.batch_size):
+                batch = group._replace(rows=group.rows[start : start + group.batch_size])
+                result = self.dispatch(self._batch(examples, batch, task), task, batch_size=batch.batch_size)
+                pending.append((batch, result))
+                if len(pending) > _BATCHES_AHEAD:
+                    yield oldest()
         while pending:
             yield oldest()
 
 
-def _cut(examples: Examples, rows: np.ndarray, tokens: int | None, per_token: bool) -> Examples:
-    """Return these rows, with only their first tokens."""
-    if tokens is None:
-        return examples.take(rows)
-    batch = jax.tree.map(lambda array: array[rows, :tokens], examples._replace(targets=None))
-    if examples.targets is None:
-        return batch
-    return batch._replace(targets=examples.targets[rows, :tokens] if per_token else examples.targets[rows])
+def _cut_targets(targets: Any, rows: np.ndarray, group: _Group, task: Task) -> np.ndarray:
+    return targets[rows, : group.tokens] if task.per_token else targets[rows]

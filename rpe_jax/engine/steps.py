@@ -1,27 +1,34 @@
 """The compiled train step. Runs, `train_one_epoch` and the benchmarks all use it."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray
 
 from rpe_jax.data import Augmentation, AugmentationKeys, Examples, InputKind, Preprocessing
-from rpe_jax.engine.batches import PADDING
+from rpe_jax.engine.batches import PADDING, BatchLayout, Data, LengthLayout
 from rpe_jax.engine.compiling import folded
-from rpe_jax.engine.devices import AXIS, BatchLayout, on_cpu, sharding
-from rpe_jax.engine.lengths import LengthLayout, PackedExamples
-from rpe_jax.engine.parts import Adjustment, Penalty
+from rpe_jax.engine.devices import AXIS, on_cpu, sharding
+from rpe_jax.engine.optimizer import Schedule
+from rpe_jax.engine.sharing import Statistics, without_statistics
+from rpe_jax.functional._cpu import opaque_indices
+from rpe_jax.nn import rational_functions
 from rpe_jax.tasks import Task
 
 _PIXEL_STREAM, _DROPOUT_STREAM, _POSITION_STREAM, _BATCH_STREAM, _ERASING_STREAM, _MIXING_STREAM = range(6)
-Data = Examples | PackedExamples
+
+
+def fade_table(model: Any, step: Array | int, fade_steps: int) -> None:
+    """Set the weight of the input encoding, which falls from 1 to 0 over `fade_steps`, if there are any."""
+    if fade_steps:
+        model.table_weight[...] = jnp.maximum(1 - jnp.float32(step) / fade_steps, 0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +36,11 @@ class Recipe:
     """How a model is trained.
 
     Attributes:
+        schedule: factors on the optimiser's updates.
+        masks_sparse: train a sparse S as a dense one with a masked gradient. The optimiser must treat each of its
+            entries on its own, and leave a zero without a gradient at zero.
+        rational_l2: the weight in the loss of the squared coefficients of all rational functions.
+        fade_steps: as for `fade_table`.
         trained: an NNX filter for the weights that the optimiser updates.
         differentiated: a filter for the weights that depend on those once P is folded.
     """
@@ -38,10 +50,36 @@ class Recipe:
     batch_size: int
     preprocessing: Preprocessing
     augmentation: Augmentation = dataclasses.field(default_factory=Augmentation)
-    penalties: tuple[Penalty, ...] = ()
-    adjustments: tuple[Adjustment, ...] = ()
+    schedule: Schedule | None = None
+    masks_sparse: bool = False
+    rational_l2: float = 0.0
+    fade_steps: int = 0
     trained: Any = nnx.Param
     differentiated: Any = nnx.Param
+
+    def without_arguments(self) -> Self:
+        """Return the recipe without what a step takes as arguments: the learning rates and the statistics."""
+        task = without_statistics(self.task)
+        return dataclasses.replace(self, task=task, preprocessing=without_statistics(self.preprocessing), schedule=None)
+
+
+class RunConstants(NamedTuple):
+    """What is fixed for a run, but not for its program.
+
+    Attributes:
+        masks: for each parameter, which entries along its last axis are trained, or None for all.
+    """
+
+    statistics: Statistics
+    masks: list[Any]
+
+
+class _StepInputs(NamedTuple):
+    """The rows of a step's examples, its number and its learning rate."""
+
+    rows: Array
+    number: Array
+    rate: Array
 
 
 class TrainState(NamedTuple):
@@ -52,7 +90,7 @@ class TrainState(NamedTuple):
     frozen: Any
 
 
-class StepFigures(NamedTuple):
+class StepMetrics(NamedTuple):
     """What steps report, with an entry for each step.
 
     Attributes:
@@ -81,7 +119,7 @@ class _MicroBatch(NamedTuple):
     slots: Array
 
 
-class _Labelling(NamedTuple):
+class _WeightedTargets(NamedTuple):
     """Targets, and the share of each example that they label. Under mixup and CutMix an example has two."""
 
     targets: Array
@@ -102,80 +140,85 @@ class TrainProgram:
     def jitted(self) -> Any:
         """Return `steps` on all devices of the mesh, with the state updated in place."""
         whole = PartitionSpec()
-        specs = (whole, whole, whole, whole, whole, PartitionSpec(AXIS))
+        specs = (whole, whole, whole, whole, whole, whole, whole, PartitionSpec(AXIS))
         steps = jax.shard_map(self.steps, mesh=self.mesh, in_specs=specs, out_specs=whole, check_vma=False)
         shardings = tuple(sharding(self.mesh, split=spec != whole) for spec in specs)
         return jax.jit(steps, in_shardings=shardings, donate_argnums=0)
 
     def steps(
-        self, state: TrainState, data: Data, rows: Array, key: Array, first: Array, stop: Array
-    ) -> tuple[TrainState, StepFigures]:
-        """Take a step for each row of `rows`, starting with step number `first`. `stop` has a flag for each device."""
+        self,
+        state: TrainState,
+        data: Data,
+        constants: RunConstants,
+        rows: Array,
+        rates: Array,
+        key: Array,
+        first: Array,
+        stop: Array,
+    ) -> tuple[TrainState, StepMetrics]:
+        """Take a step for each row of `rows`, starting with step number `first`. `stop` has a flag for each device.
 
-        def step(state: TrainState, inputs: tuple[Array, Array]) -> tuple[TrainState, StepFigures]:
-            step_rows, number = inputs
-            step_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), number)
-            return self._step(state, data, step_rows, step_key, stop[0], number)
+        On a CPU, rows of padding at the end are left out, so that one program takes any number of steps. An
+        accelerator would have to ask its host, after each step, whether to go on.
+        """
+        preprocessing, task = constants.statistics.bind(self.recipe.preprocessing, self.recipe.task)
+        recipe = dataclasses.replace(self.recipe, preprocessing=preprocessing, task=task)
+        bound = dataclasses.replace(self, recipe=recipe)
 
+        def step(index: Array | int, so_far: tuple[TrainState, StepMetrics]) -> tuple[TrainState, StepMetrics]:
+            state, columns = so_far
+            inputs = _StepInputs(rows[index], first + index, rates[index])
+            step_key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), inputs.number)
+            state, metrics = bound._step(state, data, constants.masks, inputs, step_key, stop[0])
+            return state, jax.tree.map(lambda column, value: column.at[index].set(value), columns, metrics)
+
+        start = state, StepMetrics(*jnp.zeros((len(StepMetrics._fields), len(rows)), jnp.float32))
         if len(rows) == 1:
-            state, figures = step(state, (rows[0], first))
-            return state, jax.tree.map(lambda figure: figure[None], figures)
-        return jax.lax.scan(step, state, (rows, first + jnp.arange(len(rows))))
+            return step(0, start)
+        count = jnp.sum(rows[:, 0] != PADDING, dtype=jnp.int32) if on_cpu(self.mesh) else len(rows)
+        return jax.lax.fori_loop(0, count, step, start)
 
     def _step(
-        self, state: TrainState, data: Data, rows: Array, key: PRNGKeyArray, stop: Array, number: Array
-    ) -> tuple[TrainState, StepFigures]:
+        self, state: TrainState, data: Data, masks: list[Any], inputs: _StepInputs, key: PRNGKeyArray, stop: Array
+    ) -> tuple[TrainState, StepMetrics]:
+        rows, number, rate = inputs
         params = self.structure.params.unflatten(state.params)
         frozen = self.structure.frozen.unflatten(state.frozen)
 
         def fold(params: nnx.State) -> tuple[nnx.State, Callable[[nnx.State], Any]]:
             model = nnx.merge(self.graphdef, params, frozen)
-            for adjust in self.recipe.adjustments:
-                adjust(model, number)
+            fade_table(model, number, self.recipe.fade_steps)
             graphdef, weights, others = nnx.split(folded(model), self.recipe.differentiated, ...)
             return weights, jax.tree_util.Partial(lambda others, w: nnx.merge(graphdef, w, others, copy=True), others)
 
         # P is solved for and folded once a step. The micro-batches differentiate the folded weights.
         weights, unfold, rebuild = jax.vjp(fold, params, has_aux=True)
-        totals = self._totals(data, rows)
+        totals = self._totals(data, rows, key)
 
         def gradient(examples: Examples, own_rows: Array, slots: Array) -> tuple[nnx.State, tuple[Array, Array]]:
             batch = _MicroBatch(examples, own_rows, slots)
             partners = _partners(data, rows, slots) if self.recipe.augmentation.mixes else None
             return jax.grad(lambda w: self._loss(rebuild(w), batch, partners, key, totals), has_aux=True)(weights)
 
-        if isinstance(data, PackedExamples):
-            sums = self._sum_by_length(gradient, weights, data, rows)
-        else:
-            sums = _summed(lambda part: gradient(data.take(part[0]), *part), self._micro_batches(rows))
-        (gradients, (loss, running)), stop_requests = _over_devices((sums, stop), self.mesh)
+        zero = jnp.zeros((), jnp.float32)
+        sums = self.layout.accumulate(gradient, (jax.tree.map(jnp.zeros_like, weights), (zero, zero)), data, rows)
+        (gradients, (loss, running)), stop_requests = _all_reduce((sums, stop), self.mesh)
         (gradients,) = unfold(gradients)
-        gradients, penalty = self._penalised(gradients, params, frozen)
+        penalty = zero
+        if self.recipe.rational_l2:
+            penalty, of_penalty = jax.value_and_grad(self._penalty)(params, frozen)
+            gradients = jax.tree.map(jnp.add, gradients, of_penalty)
+        gradients = self.structure.params.unflatten(map(_masked, jax.tree.leaves(gradients), masks))
 
         optimizer_state = self.structure.optimizer.unflatten(state.optimizer)
         updates, optimizer_state = self.recipe.optimizer.update(gradients, optimizer_state, params)
-        params = optax.apply_updates(params, updates)
+        params = optax.apply_updates(params, optax.tree.scale(rate, updates))
         state = TrainState(jax.tree.leaves(params), jax.tree.leaves(optimizer_state), state.frozen)
-        return state, StepFigures(loss, running, penalty, stop_requests)
+        return state, StepMetrics(loss, running, penalty, stop_requests)
 
-    def _sum_by_length(self, gradient: Callable[..., Any], weights: Any, data: PackedExamples, rows: Array) -> Any:
-        def of_size(tokens: int, rows: Array, slots: Array) -> Any:
-            return gradient(data.padded(rows, tokens, per_token=self.recipe.task.per_token), rows, slots)
-
-        assert isinstance(self.layout, LengthLayout)
-        zero = jnp.zeros((), jnp.float32)
-        return self.layout.summed(of_size, (jax.tree.map(jnp.zeros_like, weights), (zero, zero)), rows, data.lengths)
-
-    def _micro_batches(self, rows: Array) -> tuple[Array, Array]:
-        """Return this device's rows, and their slots in the whole batch, with an axis of micro-batches."""
-        assert isinstance(self.layout, BatchLayout)
-        device = jax.lax.axis_index(AXIS)
-        padded = jnp.pad(rows, (0, self.layout.slots - len(rows)), constant_values=PADDING)
-        slots = jnp.arange(self.layout.slots)
-        return padded.reshape(self.layout)[device], slots.reshape(self.layout)[device]
-
-    def _totals(self, data: Data, rows: Array) -> _Totals:
-        targets = data.targets[rows]
+    def _totals(self, data: Data, rows: Array, key: PRNGKeyArray) -> _Totals:
+        keys = _keys_of(jnp.arange(len(rows)), key, _PIXEL_STREAM)
+        targets = self.kind.augmented_targets(data.targets[rows], self.recipe.augmentation, keys)
         weight = _sum_of_real(self.recipe.task.weights(targets), rows)
         number = _sum_of_real(self.recipe.task.known(targets), rows)
         return _Totals(jnp.where(weight > 0, weight, 1), jnp.maximum(number, 1))
@@ -186,18 +229,18 @@ class TrainProgram:
         """Return one micro-batch's share of the mean loss, and beside it that and its share of the running metric."""
         examples = self._augmented(model, batch, key)
         inputs = examples.inputs
-        labellings = [_Labelling(examples.targets, 1.0)]
+        mixture = [_WeightedTargets(examples.targets, 1.0)]
         if partners is not None:
             others = self._augmented(model, partners, key)
             mixing_keys = _keys_of(batch.slots, key, _MIXING_STREAM)
             inputs, own_share = jax.vmap(self.recipe.augmentation.mix)(mixing_keys, inputs, others.inputs)
-            labellings = [_Labelling(examples.targets, own_share), _Labelling(others.targets, 1 - own_share)]
+            mixture = [_WeightedTargets(examples.targets, own_share), _WeightedTargets(others.targets, 1 - own_share)]
         dropout_keys = _keys_of(batch.slots, key, _DROPOUT_STREAM)
         outputs = model(inputs, examples.positions, mask=examples.mask, key=dropout_keys).astype(jnp.float32)
 
         task = self.recipe.task
         loss = running = jnp.zeros((), jnp.float32)
-        for targets, share in labellings:
+        for targets, share in mixture:
             known = task.known(targets)
             losses = jnp.where(known, task.weights(targets) * task.losses(outputs, targets), 0)
             values = jnp.where(known, task.running_values(outputs, targets), 0)
@@ -212,20 +255,19 @@ class TrainProgram:
             positions=_keys_of(batch.slots, key, _POSITION_STREAM),
             batch=jax.random.fold_in(key, _BATCH_STREAM),
         )
-        return self.kind.augmented(batch.examples, self.recipe.preprocessing, self.recipe.augmentation, keys, model)
+        options = self.recipe.augmentation
+        examples = self.kind.augmented(batch.examples, self.recipe.preprocessing, options, keys)
+        if not options.moves_positions:
+            return examples
+        return examples._replace(positions=self.kind.augmented_positions(examples, options, keys, model))
 
-    def _penalised(self, gradients: Any, params: nnx.State, frozen: nnx.State) -> tuple[Any, Array]:
-        """Return the gradients with those of the penalties added, and the penalties' sum."""
+    def _penalty(self, params: nnx.State, frozen: nnx.State) -> Array:
+        functions = rational_functions(nnx.merge(self.graphdef, params, frozen))
+        return self.recipe.rational_l2 * jnp.stack([function.penalty() for function in functions]).sum()
 
-        def value_of(params: nnx.State, penalty: Penalty) -> Array:
-            return penalty(nnx.merge(self.graphdef, params, frozen))
 
-        total = jnp.zeros((), jnp.float32)
-        for penalty in self.recipe.penalties:
-            value, pull = jax.value_and_grad(value_of)(params, penalty)
-            gradients = jax.tree.map(jnp.add, gradients, pull)
-            total += value
-        return gradients, total
+def _masked(gradient: Array, mask: Array | None) -> Array:
+    return gradient if mask is None else jnp.where(jnp.broadcast_to(mask, gradient.shape), gradient, 0)
 
 
 def _keys_of(slots: Array, key: PRNGKeyArray, stream: int) -> Array:
@@ -245,21 +287,17 @@ def _sum_of_real(values: Array, rows: Array, share: Array | float = 1.0) -> Arra
     return jnp.where(rows != PADDING, share * by_example, 0).sum()
 
 
-def _summed(function: Callable[[Any], Any], parts: Any) -> Any:
-    """The sum of `function` over the first axis of `parts`."""
-    first = jax.tree.map(lambda x: x[0], parts)
-    if len(jax.tree.leaves(parts)[0]) == 1:
-        return function(first)
-    function = jax.jit(function)  # so that the shapes and the loop share one trace
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
-    return jax.lax.scan(lambda total, part: (jax.tree.map(jnp.add, total, function(part)), None), zeros, parts)[0]
-
-
-def _over_devices(tree: Any, mesh: Mesh) -> Any:
+def _all_reduce(tree: Any, mesh: Mesh) -> Any:
     if mesh.size == 1:
         return tree
     if not on_cpu(mesh):
         return jax.lax.psum(tree, AXIS)
     # The CPU compiler does not merge sums, and the devices would wait for each other once for every array.
-    flat, restore = ravel_pytree(tree)
-    return restore(jax.lax.psum(flat, AXIS))
+    leaves, structure = jax.tree.flatten(tree)
+    flat = jax.lax.psum(jnp.concatenate([leaf.ravel() for leaf in leaves]), AXIS)
+    starts = opaque_indices(itertools.accumulate((leaf.size for leaf in leaves[:-1]), initial=0))
+    sums = []
+    for leaf, start in zip(leaves, starts, strict=True):
+        values = jax.lax.dynamic_slice_in_dim(flat, start, leaf.size)
+        sums.append(values.reshape(leaf.shape).astype(leaf.dtype))
+    return structure.unflatten(sums)

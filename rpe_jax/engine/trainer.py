@@ -17,22 +17,27 @@ from jaxtyping import Int
 
 from rpe_jax._errors import Diverged
 from rpe_jax.data import Examples, LazyRows, Split
-from rpe_jax.engine.batches import PADDING
-from rpe_jax.engine.compiling import compile_step, copy_for_program, count_tokens, sizes_for
-from rpe_jax.engine.devices import BatchLayout, argument, lay_out, on_cpu, place
-from rpe_jax.engine.lengths import LengthLayout, PackedExamples
-from rpe_jax.engine.steps import Data, Recipe, StepFigures, TrainProgram, TrainState
+from rpe_jax.engine.batches import PADDING, BatchLayout, Data, LengthLayout, PackedExamples, lay_out, tokens_of_work
+from rpe_jax.engine.compiling import buckets_for, compile_step, count_tokens
+from rpe_jax.engine.devices import argument, on_cpu, place
+from rpe_jax.engine.sharing import SparsePatterns, Statistics, make_dense
+from rpe_jax.engine.steps import Recipe, RunConstants, StepMetrics, TrainProgram, TrainState
 
+_MOST_STEPS = 16  # in one dispatch
+# On a CPU, a dispatch holds about a quarter of a second of work, in parameters times tokens, and few inputs.
+_CPU_DISPATCH_WORK = 5e9
+_CPU_DISPATCH_BYTES = 2**21
+_SMALL_GRADIENT = 250_000  # parameters
 _READER = concurrent.futures.ThreadPoolExecutor(1, "rpe_jax-prefetch")  # its thread starts at the first use
 
 
 @dataclasses.dataclass(frozen=True)
-class Feeding:
+class PrefetchConfig:
     """How batches reach the devices.
 
     Attributes:
         resident: keep the whole split on each device, rather than send each dispatch's examples.
-        steps: steps in one dispatch.
+        steps: the most steps in one dispatch.
         ahead: how many dispatches may be under way before the host waits for the oldest.
     """
 
@@ -41,10 +46,21 @@ class Feeding:
     ahead: int
 
 
-def choose_feeding(split: Split, parameters: int, mesh: Mesh, *, packed: bool = False) -> Feeding:
-    """A CPU shares the host's memory and gains nothing from long dispatches. An accelerator must never wait."""
+def choose_prefetch(
+    split: Split, parameters: int, mesh: Mesh, *, batch_size: int, tokens: int, packed: bool = False
+) -> PrefetchConfig:
+    """Choose by shapes alone. An accelerator must never wait for its host.
+
+    On a CPU, the host's work for a dispatch takes a core from one device, and the others then wait for that one. So
+    short steps share a dispatch. A single device would gain less than the loop over them takes to compile.
+    """
+    if on_cpu(mesh) and mesh.size == 1:
+        return PrefetchConfig(resident=False, steps=1, ahead=2)
     if on_cpu(mesh):
-        return Feeding(resident=False, steps=1, ahead=2)
+        work = parameters * batch_size * tokens_of_work(tokens)
+        size = batch_size * split.inputs.nbytes / len(split)
+        steps = min(_MOST_STEPS, _CPU_DISPATCH_WORK / work, _CPU_DISPATCH_BYTES / size)
+        return PrefetchConfig(resident=False, steps=max(1, int(steps)), ahead=2)
     memory = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit", 0)
     # Inputs on the disk would have to pass through the host's memory whole.
     most = min(memory / 4, 2**29) if isinstance(split.inputs, LazyRows) else memory / 4
@@ -53,13 +69,18 @@ def choose_feeding(split: Split, parameters: int, mesh: Mesh, *, packed: bool = 
         size = split.labels.nbytes + (size - split.labels.nbytes) * split.lengths.mean() / split.inputs.shape[1]
     resident = bool(size < most)
     # A large model's step hides the cost of a dispatch by itself, and a long queue would delay an interrupt.
-    steps = 16 if parameters < 10_000_000 else 1
-    return Feeding(resident, steps, ahead=64 if resident and not mesh.is_multi_process else 2)
+    steps = _MOST_STEPS if parameters < 10_000_000 else 1
+    return PrefetchConfig(resident, steps, ahead=64 if resident and not mesh.is_multi_process else 2)
 
 
 class _Prefetched(NamedTuple):
     rows: np.ndarray
     examples: concurrent.futures.Future[Data]
+
+
+class _Dispatch(NamedTuple):
+    steps: int
+    metrics: StepMetrics
 
 
 class Trainer:
@@ -74,33 +95,38 @@ class Trainer:
         seed: int,
         mesh: Mesh,
         optimizer_state: Any = None,
-        feeding: Feeding | None = None,
+        prefetch: PrefetchConfig | None = None,
     ) -> None:
-        model = copy_for_program(model, mesh)
+        model = nnx.clone(model)
         model.train()
+        self._patterns = make_dense(model) if recipe.masks_sparse else SparsePatterns()
         graphdef, params, frozen = nnx.split(model, recipe.trained, ...)
         params = nnx.as_pure(params)
         if optimizer_state is None:
             optimizer_state = jax.jit(recipe.optimizer.init)(params)
         trees = TrainState(params, optimizer_state, nnx.as_pure(frozen))
-        self.names = TrainState(*map(leaf_names, trees))
         self.state: TrainState = place(TrainState(*map(jax.tree.leaves, trees)), mesh)
+        statistics = Statistics.of(recipe.preprocessing, recipe.task)
+        self._constants = place(RunConstants(statistics, self._patterns.of_leaves(params)), mesh)
+        self._schedule = recipe.schedule or np.ones_like
         self.seed = seed
         self.examples = split.examples(recipe.task)
-        self.data: Any = self.examples
         self._split = split
+        parameters = sum(x.size for x in self.state.params)
+        tokens = count_tokens(model, split.kind, self.examples, recipe.preprocessing)
         self.program = TrainProgram(
             graphdef=graphdef,
             structure=TrainState(*map(jax.tree.structure, trees)),
-            recipe=recipe,
+            recipe=recipe.without_arguments(),
             kind=split.kind,
-            layout=_layout(model, recipe, split, mesh),
+            layout=_layout(model, recipe, split, tokens, parameters, mesh),
             mesh=mesh,
         )
         self.mesh = mesh
         self._packs = isinstance(self.program.layout, LengthLayout)
-        parameters = sum(x.size for x in self.state.params)
-        self.feeding = feeding or choose_feeding(split, parameters, mesh, packed=self._packs)
+        self.prefetch = prefetch or choose_prefetch(
+            split, parameters, mesh, batch_size=recipe.batch_size, tokens=tokens, packed=self._packs
+        )
         self._read_from(self.examples)
         self.key = np.array([1, seed], np.uint32)  # the weights come from the key (0, seed)
         self.compile_seconds = 0.0
@@ -113,16 +139,15 @@ class Trainer:
             self._read_from(examples)
 
     def _read_from(self, examples: Examples) -> None:
-        self.data = examples
-        if self.feeding.resident:
-            self.data = place(self._whole_split(), self.mesh)
+        self.data: Any = examples
         self._prefetched: _Prefetched | None = None
-
-    def _whole_split(self) -> Data:
-        if not self._packs:
-            return jax.tree.map(np.asarray, self.data)
-        lengths = self._split.lengths
-        return PackedExamples.of(self.data, np.arange(len(lengths)), lengths, lengths.sum())
+        if not self.prefetch.resident:
+            return
+        if self._packs:
+            lengths = self._split.lengths
+            self.data = place(PackedExamples.of(examples, np.arange(len(lengths)), lengths, lengths.sum()), self.mesh)
+        else:
+            self.data = place(jax.tree.map(np.asarray, examples), self.mesh)
 
     def _read(self, rows: Int[np.ndarray, "steps batch"]) -> Data:
         """Return the examples of some steps, in arrays whose shapes are the same for all batches."""
@@ -147,18 +172,25 @@ class Trainer:
             self.compile_seconds += time.perf_counter() - start
         return self._compiled[steps]
 
-    def dispatch(self, rows: Int[np.ndarray, "steps batch"], first: int, stop: bool = False) -> StepFigures:
-        """Start a step for each row, and return their figures without waiting."""
-        self.state, figures = self.compiled(len(rows))(self.state, *self._arguments(rows, first, stop))
-        return figures
+    def dispatch(self, rows: Int[np.ndarray, "steps batch"], first: int, stop: bool = False) -> StepMetrics:
+        """Start a step for each row, and return their metrics without waiting. On a CPU, zeros may follow those."""
+        rows = self._padded(rows)
+        self.state, metrics = self.compiled(len(rows))(self.state, *self._arguments(rows, first, stop))
+        return metrics
+
+    def _padded(self, rows: np.ndarray) -> np.ndarray:
+        """Fill a CPU's dispatch up with steps of padding, which its program leaves out."""
+        spare = max(0, self.prefetch.steps - len(rows)) if on_cpu(self.mesh) else 0
+        return np.pad(rows, ((0, spare), (0, 0)), constant_values=PADDING)
 
     def _arguments(self, rows: np.ndarray, first: int, stop: bool) -> tuple[Any, ...]:
         data = self.data
-        if not self.feeding.resident:
+        if not self.prefetch.resident:
             data = argument(self._fetch(rows), self.mesh)
             rows = np.where(rows == PADDING, rows, np.arange(rows.size, dtype=np.int32).reshape(rows.shape))
         flags = argument(np.full(self.mesh.size, stop, np.float32), self.mesh, split=True)
-        return data, *argument((rows, self.key, np.array(first, np.int32)), self.mesh), flags
+        rates = self._schedule(first + np.arange(len(rows))).astype(np.float32)
+        return data, self._constants, *argument((rows, rates, self.key, np.array(first, np.int32)), self.mesh), flags
 
     def _fetch(self, rows: np.ndarray) -> Data:
         prefetched = self._prefetched
@@ -169,12 +201,12 @@ class Trainer:
 
     def run(
         self, rows: Int[np.ndarray, "steps batch"], first: int, should_stop: Callable[[], bool] = lambda: False
-    ) -> Iterator[StepFigures]:
-        """Take a step for each row, and yield each step's figures, as floats, as it finishes.
+    ) -> Iterator[StepMetrics]:
+        """Take a step for each row, and yield each step's metrics, as floats, as it finishes.
 
         Once `should_stop` is true, the steps under way are finished and yielded, and no more are started.
         """
-        pending: collections.deque[StepFigures] = collections.deque()
+        pending: collections.deque[_Dispatch] = collections.deque()
         started = 0
         finished = 0
         stopping = False
@@ -185,60 +217,69 @@ class Trainer:
             starts_more = started < len(rows) and not stopping
             if starts_more:
                 dispatched = self._next_dispatch(rows[started:])
-                pending.append(self.dispatch(dispatched, first + started, wants_to_stop))
+                pending.append(_Dispatch(len(dispatched), self.dispatch(dispatched, first + started, wants_to_stop)))
                 started += len(dispatched)
-                self._prefetch(self._next_dispatch(rows[started:]))
+                self._read_ahead(self._next_dispatch(rows[started:]))
             while pending and (not starts_more or self._should_read(pending)):
-                for figures in _each_step(pending.popleft()):
+                oldest = pending.popleft()
+                columns = [np.asarray(column)[: oldest.steps].tolist() for column in oldest.metrics]
+                for metrics in map(StepMetrics, *columns):
                     finished += 1
-                    if not math.isfinite(figures.loss):
-                        raise diverged(f"The loss is {figures.loss} at step {first + finished}")
-                    if figures.stop_requests:
+                    if not math.isfinite(metrics.loss):
+                        raise diverged(f"The loss is {metrics.loss} at step {first + finished}")
+                    if metrics.stop_requests:
                         stopping = True
-                    yield figures
+                    yield metrics
 
-    def _should_read(self, pending: collections.deque[StepFigures]) -> bool:
-        if len(pending) > self.feeding.ahead:
+    def _should_read(self, pending: collections.deque[_Dispatch]) -> bool:
+        if len(pending) > self.prefetch.ahead:
             return True
-        # Several hosts read the same dispatch at the same turn, so that they stop together.
-        return not self.mesh.is_multi_process and pending[0].loss.is_ready()
+        # Several hosts read the same dispatch at the same time, so that they stop together.
+        return not self.mesh.is_multi_process and pending[0].metrics.loss.is_ready()
 
     def _next_dispatch(self, rows: np.ndarray) -> np.ndarray:
-        return rows[: self.feeding.steps if len(rows) >= self.feeding.steps else 1]
+        if len(rows) < self.prefetch.steps and not on_cpu(self.mesh):
+            return rows[:1]
+        return rows[: self.prefetch.steps]
 
-    def _prefetch(self, rows: np.ndarray) -> None:
+    def _read_ahead(self, rows: np.ndarray) -> None:
         """Read inputs from the disk on another thread, while this one waits for the devices."""
-        if len(rows) and not self.feeding.resident and isinstance(self.data.inputs, LazyRows):
+        if len(rows) and not self.prefetch.resident and isinstance(self.data.inputs, LazyRows):
+            rows = self._padded(rows)
             self._prefetched = _Prefetched(rows, _READER.submit(self._read, rows))
 
     def params(self) -> Any:
         """Return a host copy of the parameters, in their own tree."""
-        return self.program.structure.params.unflatten([np.array(x) for x in self.state.params])
+        return self._on_host(self.program.structure.params, self.state.params)
 
     def optimizer_state(self) -> Any:
         """Return a host copy of the optimiser's state, in its own tree."""
-        return self.program.structure.optimizer.unflatten([np.array(x) for x in self.state.optimizer])
+        return self._on_host(self.program.structure.optimizer, self.state.optimizer)
+
+    def _on_host(self, structure: Any, leaves: list[jax.Array]) -> Any:
+        return self._patterns.to_sparse(structure.unflatten([np.array(x) for x in leaves]))
+
+    def restore_params(self, params: Any) -> None:
+        """Go on from what `params` once returned."""
+        self.state = self.state._replace(params=place(jax.tree.leaves(self._patterns.to_dense(params)), self.mesh))
+
+    def restore_optimizer(self, optimizer_state: Any) -> None:
+        """Go on from what `optimizer_state` once returned."""
+        leaves = jax.tree.leaves(self._patterns.to_dense(optimizer_state))
+        self.state = self.state._replace(optimizer=place(leaves, self.mesh))
 
     def update(self, model: nnx.Module) -> None:
         """Write the current parameters into the model."""
         nnx.update(model, jax.device_put(self.params()))
 
 
-def _layout(model: nnx.Module, recipe: Recipe, split: Split, mesh: Mesh) -> BatchLayout | LengthLayout:
-    sizes = sizes_for(model, split, math.ceil(recipe.batch_size / mesh.size), mesh)
-    if sizes is not None:
-        return LengthLayout(mesh.size, sizes)
-    return lay_out(recipe.batch_size, count_tokens(model, split.kind, split.examples(), recipe.preprocessing), mesh)
-
-
-def leaf_names(tree: Any) -> list[Any]:
-    """A name for each leaf, made of its path."""
-    return [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(tree)]
-
-
-def _each_step(figures: StepFigures) -> Iterator[StepFigures]:
-    columns = [np.asarray(column).tolist() for column in figures]
-    return map(StepFigures, *columns)
+def _layout(
+    model: nnx.Module, recipe: Recipe, split: Split, tokens: int, parameters: int, mesh: Mesh
+) -> BatchLayout | LengthLayout:
+    buckets = buckets_for(model, split, math.ceil(recipe.batch_size / mesh.size), mesh)
+    if buckets is not None:
+        return LengthLayout(mesh.size, buckets, recipe.task.per_token)
+    return lay_out(recipe.batch_size, tokens, mesh, small_gradient=parameters < _SMALL_GRADIENT)
 
 
 def diverged(finding: str) -> Diverged:

@@ -1,19 +1,18 @@
 """Rational functions without poles, one for each group of channels."""
 
 import functools
-from typing import Literal, cast
+from typing import Literal, get_args
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Real
 
 from rpe_jax._errors import UsageError, require_at_most, require_choice
+from rpe_jax.functional._cpu import column_sums
+from rpe_jax.functional.linear_map import with_gradient
 from rpe_jax.functional.precision import at_least_float32
 
 Form = Literal["abs_sum", "sum_abs"]
-FORMS = ("abs_sum", "sum_abs")
 
 
 def rational(
@@ -24,8 +23,6 @@ def rational(
     form: Form = "abs_sum",
 ) -> Float[Array, " *shape"]:
     """P(x) / Q(x) by Horner's rule, in float32 or wider. The result has the dtype of `x`.
-
-    Its gradient is written by hand, so `jax.grad` applies to any order, but `jax.jvp` does not.
 
     Args:
         x: its channels form groups of neighbours, one for each row of the coefficients.
@@ -38,7 +35,7 @@ def rational(
         >>> rational(jnp.array([3.0, 3.0]), jnp.array([[0.0, 1.0]]), jnp.array([[0.0], [1.0]])).tolist()
         [3.0, 0.75]
     """
-    require_choice("form of the denominator", form, FORMS)
+    require_choice("form of the denominator", form, get_args(Form))
     x, a, b = jnp.asarray(x), jnp.atleast_2d(jnp.asarray(numerator)), jnp.atleast_2d(jnp.asarray(denominator))
     if a.ndim != 2 or b.ndim != 2 or 0 in (len(a), len(b)) or len({len(a), len(b)} - {1}) > 1:
         raise UsageError(
@@ -53,7 +50,8 @@ def rational(
     a, b = (jnp.repeat(each.astype(wide), channels // len(each), axis=0).T for each in (a, b))
     if form == "sum_abs":
         b = b * _sign(b)
-    return jnp.reshape(cast(Array, _rational(x.reshape(-1, channels), a, b, form)), x.shape)
+    function = with_gradient(functools.partial(_rational, form), functools.partial(_backward, form))
+    return function(x.reshape(-1, channels), a, b).reshape(x.shape)
 
 
 def require_order(order: tuple[int, int]) -> None:
@@ -71,14 +69,6 @@ def require_groups(channels: int, groups: int, width: str = "width") -> None:
         )
 
 
-def variance_gain(numerator: Array, denominator: Array, form: Form) -> Float[Array, " groups"]:
-    """1 / E[F(z)²] of each group for a standard normal z. An even grid, unlike Gauss's, copes with the kinks of Q."""
-    z = np.linspace(-10, 10, 2001, dtype=np.float32)[:, None]
-    weights = np.exp(-(z**2) / 2)
-    values = rational(z.repeat(max(len(numerator), len(denominator)), axis=1), numerator, denominator, form=form)
-    return weights.sum() / (weights * values**2).sum(axis=0)
-
-
 def _sign(x: Array) -> Array:
     return jnp.where(x < 0, -1, 1).astype(x.dtype)
 
@@ -92,22 +82,11 @@ def _slope(x: Array, coefficients: list[Array], lowest: int) -> Array:
     return _horner(x, [power * each for power, each in enumerate(coefficients, lowest) if power])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _rational(x: Array, a: Array, b: Array, form: Form) -> Array:
+def _rational(form: Form, x: Array, a: Array, b: Array) -> Array:
     """For rows of channels, with a column of coefficients for each channel."""
     wide = at_least_float32(x)
     base = wide if form == "abs_sum" else jnp.abs(wide)
     return (_horner(wide, list(a)) / (1 + jnp.abs(base * _horner(base, list(b))))).astype(x.dtype)
-
-
-@jax.custom_jvp
-def _joint_sums(terms: list[Array]) -> list[Array]:
-    """Each array's sum over its first axis, in one pass."""
-    zeros = [np.zeros((), each.dtype) for each in terms]
-    return jax.lax.reduce(terms, zeros, lambda first, second: list(map(jnp.add, first, second)), (0,))
-
-
-_joint_sums.defjvp(lambda primals, tangents: (_joint_sums(*primals), [each.sum(axis=0) for each in tangents[0]]))
 
 
 def _backward(form: Form, saved: tuple[Array, Array, Array], dy: Array) -> tuple[Array, Array, Array]:
@@ -118,13 +97,7 @@ def _backward(form: Form, saved: tuple[Array, Array, Array], dy: Array) -> tuple
     to_p = dy / (1 + jnp.abs(inner))
     to_inner = -to_p * _horner(x, a) * _sign(inner) / (1 + jnp.abs(inner))
     dx = to_p * _slope(x, a, 0) + to_inner * _slope(base, b, 1) * (1 if form == "abs_sum" else _sign(x))
-    # On a CPU each sum would be a pass of its own over the input. One joint sum of a few slices shortens them all.
-    slices = max(n for n in range(1, 13) if len(x) % n == 0) if jax.default_backend() == "cpu" else 1
-    x, base, to_p, to_inner = (each.reshape(slices, each.size // slices) for each in (x, base, to_p, to_inner))
-    terms = [to_p * x**power for power in range(len(a))] + [to_inner * base**power for power in range(1, len(b) + 1)]
-    terms = _joint_sums(terms) if slices > 1 else terms
-    sums = jnp.stack([term.reshape(-1, dy.shape[1]).sum(axis=0) for term in terms])
+    terms = [to_p * x**power for power in range(len(a))]
+    terms += [to_inner * base**power for power in range(1, len(b) + 1)]
+    sums = column_sums(terms)
     return dx.astype(dy.dtype), sums[: len(a)], sums[len(a) :]
-
-
-_rational.defvjp(lambda x, a, b, form: (_rational(x, a, b, form), (x, a, b)), _backward)

@@ -1,17 +1,18 @@
-"""The rotation that every rotary encoding shares."""
+"""The rotation that every rotary encoding shares, its two channel layouts, and its form as two reflections."""
 
 import functools
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Float, Real, Shaped
 
 from rpe_jax._errors import UsageError, require_choice
+from rpe_jax.functional._cpu import broadcast_examples, cos_and_sin
 from rpe_jax.functional.positions import PositionsLike, as_positions, axis_hint
-from rpe_jax.functional.precision import EXACT, at_least_float32, floating, widened_frequencies
-from rpe_jax.functional.products import contract, is_sharded
+from rpe_jax.functional.precision import at_least_float32, floating, widened_frequencies
 
 Layout = Literal["interleaved", "half"]
 LAYOUTS: tuple[Layout, ...] = ("interleaved", "half")
@@ -25,7 +26,7 @@ def apply_rope(
     *,
     layout: Layout = "interleaved",
 ) -> Float[Array, "*batch tokens heads head_dim"]:
-    """Turn channel pair m of the token at position r by the angle `frequencies[m] . r`.
+    """Rotate channel pair m of the token at position r by the angle `frequencies[m] . r`.
 
     Norms are kept, and the dot product of two results depends on their positions only through the difference.
 
@@ -78,65 +79,40 @@ def rotary_angles(
             f"The last axes of the two must be equal.{axis_hint(values.shape, coords)}"
         )
     if 2 * pairs > head_dim:
-        raise UsageError(f"{pairs} frequencies turn {2 * pairs} channels, but a head has only {head_dim}.")
+        raise UsageError(f"{pairs} frequencies rotate {2 * pairs} channels, but a head has only {head_dim}.")
     if heads % groups:
         raise UsageError(f"The frequencies are for {groups} heads, but x has {heads}.")
     if groups > 1:
         omega = jnp.repeat(omega, heads // groups, axis=0)
-    return _angles(values, omega)
-
-
-def _sum_over_coordinates(values: Array, omega: Array) -> Array:
     omega = omega.reshape(*[1] * (values.ndim - 1), *omega.shape)
     # Not a matrix product: an accelerator would round that, and coords is tiny.
-    terms = [values[..., axis, None, None] * omega[..., axis] for axis in range(values.shape[-1])]
+    terms = [values[..., axis, None, None] * omega[..., axis] for axis in range(coords)]
     return sum(terms[1:], terms[0])
-
-
-_angles = jax.custom_jvp(_sum_over_coordinates)
-
-
-@_angles.defjvp
-def _angles_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    values, omega = primals
-    dvalues, domega = tangents
-    # The frequencies' gradient sums over the tokens, which a CPU does several times faster as a product.
-    change = jnp.einsum("...c,hpc->...hp", values, domega, precision=EXACT)
-    return _angles(values, omega), _sum_over_coordinates(dvalues, omega) + change
 
 
 def rotate_pairs(
     x: Float[Array, "*batch channels"], angles: Float[Array, "*#batch pairs"], *, layout: Layout = "interleaved"
 ) -> Float[Array, "*batch channels"]:
     """Map each pair (a, b) to (a cos - b sin, a sin + b cos), and copy any further channels."""
-    turning, rest = jnp.split(x, [2 * angles.shape[-1]], axis=-1)
-    turned = _turn(at_least_float32(turning), angles, layout).astype(x.dtype)
-    return jnp.concatenate([turned, rest], axis=-1) if rest.shape[-1] else turned
+    paired, rest = jnp.split(x, [2 * angles.shape[-1]], axis=-1)
+    rotated = _rotate(at_least_float32(paired), angles, layout).astype(x.dtype)
+    return jnp.concatenate([rotated, rest], axis=-1) if rest.shape[-1] else rotated
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _turn(x: Array, angles: Array, layout: Layout) -> Array:
+def _rotate(x: Array, angles: Array, layout: Layout) -> Array:
     (a, b), (cos, sin) = _split(x, layout), cos_and_sin(angles)
     return _join(a * cos - b * sin, a * sin + b * cos, layout)
 
 
-@_turn.defjvp
-def _turn_jvp(layout: Layout, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+@_rotate.defjvp
+def _rotate_jvp(layout: Layout, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     # Written in terms of the result, the angles' gradient takes two sums over the batch instead of four.
     (a, b), (cos, sin) = _split(primals[0], layout), cos_and_sin(primals[1])
     a, b = a * cos - b * sin, a * sin + b * cos
     da, db = _split(tangents[0], layout)
-    dangles = _for_each_example(tangents[1], a)
+    dangles = broadcast_examples(tangents[1], a)
     return _join(a, b, layout), _join(da * cos - db * sin - b * dangles, da * sin + db * cos + a * dangles, layout)
-
-
-def _for_each_example(shared: Array, x: Array) -> Array:
-    """Broadcast over a few examples by a product. XLA's CPU backend is very slow to sum over a short first axis."""
-    is_short = x.shape[0] in range(2, 17) and shared.shape[0] == 1
-    if not is_short or jax.default_backend() != "cpu" or is_sharded(x) or is_sharded(shared):
-        return shared
-    rows = contract("bo,on->bn", jnp.ones((x.shape[0], 1), shared.dtype), shared.reshape(1, -1))
-    return rows.reshape(x.shape[0], *shared.shape[1:])
 
 
 def _split(x: Array, layout: Layout) -> tuple[Array, Array]:
@@ -154,26 +130,85 @@ def _join(a: Array, b: Array, layout: Layout) -> Array:
     return jnp.stack([a, b], axis=-1).reshape(*a.shape[:-1], 2 * a.shape[-1])
 
 
-@jax.custom_jvp
-def cos_and_sin(angles: Array) -> tuple[Array, Array]:
-    """Both tables, each computed once however many examples share it."""
-    return _tables(angles)
+def convert_layout(
+    x: Shaped[ArrayLike, "*shape"],
+    *,
+    source: Layout,
+    target: Layout,
+    head_dim: int | None = None,
+    rotary_dim: int | None = None,
+    axis: int = -1,
+) -> Shaped[Array, "*shape"]:
+    """Reorder each head's channels, so that rotating in the `target` layout gives the logits that `source` gave.
+
+    To convert a checkpoint, convert the output axis of the query and key kernels, their biases, and any
+    per-channel gains of a query or key norm. Values stay as they are.
+
+    Args:
+        x: queries, keys, or the weights that make them.
+        source: the layout that `x` is in.
+        target: the layout of the result.
+        head_dim: the width of a head, if `axis` holds several side by side. By default the whole axis.
+        rotary_dim: under partial rotation, the number of leading channels of a head that rotate.
+        axis: the axis of channels. A PyTorch `Linear` weight has them on axis 0.
+
+    Example:
+        >>> convert_layout(jnp.arange(8), source="interleaved", target="half", head_dim=4).tolist()
+        [0, 2, 1, 3, 4, 6, 5, 7]
+    """
+    require_choice("layout", source, LAYOUTS)
+    require_choice("layout", target, LAYOUTS)
+    x = jnp.asarray(x)
+    if not -x.ndim <= axis < x.ndim:
+        raise UsageError(f"An array of shape {list(x.shape)} has no axis {axis}.")
+    channels = x.shape[axis]
+    head_dim = channels if head_dim is None else head_dim
+    if head_dim < 1 or channels % head_dim:
+        raise UsageError(f"head_dim={head_dim} must divide the {channels} channels on axis {axis}.")
+    width = head_dim if rotary_dim is None else rotary_dim
+    if width % 2 or not 2 <= width <= head_dim:
+        raise UsageError(f"rotary_dim must be even, and between 2 and the head width {head_dim}, got {width}.")
+    if source == target:
+        return x
+    order = np.arange(channels).reshape(-1, head_dim)
+    order[:, :width] = order[:, np.arange(width).reshape((-1, 2) if target == "half" else (2, -1)).T.ravel()]
+    return jnp.take(x, order.ravel(), axis=axis, unique_indices=True)
 
 
-@cos_and_sin.defjvp
-def _cos_and_sin_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    cos, sin = cos_and_sin(primals[0])
-    return (cos, sin), (-sin * tangents[0], cos * tangents[0])
+def householder_2d(angle: Real[ArrayLike, " *batch"]) -> Float[Array, "*batch 2 2"]:
+    """The reflection H(a) = I - 2 v v^T that reverses the unit vector v = (cos a, sin a).
+
+    Example:
+        >>> householder_2d(0.0).diagonal().tolist()
+        [-1.0, 1.0]
+    """
+    angle = floating(angle)
+    twice = 2 * at_least_float32(angle)
+    cos, sin = jnp.cos(twice), jnp.sin(twice)
+    return jnp.stack([-cos, -sin, -sin, cos], axis=-1).reshape(*angle.shape, 2, 2).astype(angle.dtype)
 
 
-@jax.jit
-def _tables(angles: Array) -> tuple[Array, Array]:
-    def plain(a: Array) -> tuple[Array, Array]:
-        return jnp.cos(a), jnp.sin(a)
+def apply_reflection_rope(
+    x: Real[ArrayLike, "*batch tokens heads head_dim"],
+    positions: PositionsLike,
+    frequencies_1: Frequencies,
+    frequencies_2: Frequencies,
+    *,
+    layout: Layout = "interleaved",
+) -> Float[Array, "*batch tokens heads head_dim"]:
+    """Reflect each pair by H(A . r) and then by H(B . r), where A and B are the two sets of frequencies.
 
-    def stored(a: Array) -> tuple[Array, Array]:
-        # XLA's CPU compiler would fuse the sines into the loop over examples, and so compute them again for each.
-        # It fuses across an optimization barrier, but not across a branch. Both branches give the same values.
-        return jax.lax.cond(jnp.isnan(a).all(), lambda nans: (nans, nans), plain, a)
+    The two reflections are one rotation by 2 (B - A) . r, so this is computed as `apply_rope`, whose
+    arguments it shares.
 
-    return jax.lax.platform_dependent(angles, cpu=stored, default=plain)
+    Example:
+        >>> x, one = jnp.array([[[1.0, 0.0]]]), jnp.ones(1)
+        >>> [round(float(v), 4) for v in apply_reflection_rope(x, one, 0.2 * one, 0.5 * one)[0, 0]]
+        [0.8253, 0.5646]
+    """
+    first, second = at_least_float32(frequencies_1), at_least_float32(frequencies_2)
+    if first.shape != second.shape:
+        raise UsageError(
+            f"frequencies_1 and frequencies_2 must have one shape, got {list(first.shape)} and {list(second.shape)}."
+        )
+    return apply_rope(x, positions, 2 * (second - first), layout=layout)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 from flax import nnx
 
 from rpe_jax._errors import require_choice
@@ -36,6 +37,11 @@ def _even_windows(options: Options) -> Options:
     return {"token_mixer": "elfatt(window=4)"} if eight else {}
 
 
+def _convolve_only_planes(options: Options) -> Options:
+    has_plane = options.get("stem") != "tokens" and np.size(options.get("img_size", 0)) < 3
+    return {} if has_plane else {"token_mixer": "gla(convolution=false)"}
+
+
 _RMS = {"norm": "rms", "norm_epsilon": 1e-5}
 _SINE = "kan(basis=sine)"
 ARCHITECTURES = {
@@ -53,7 +59,7 @@ ARCHITECTURES = {
     "gla": Architecture(
         "ViG: gated linear attention in both directions",
         {"token_mixer": "gla", "channel_mixer": "swiglu", "pool": "mean", "encoding": "learned", **_RMS},
-        lambda options: {"token_mixer": "gla(convolution=false)"} if options.get("stem") == "tokens" else {},
+        _convolve_only_planes,
     ),
     "mamba": Architecture(
         "Vision Mamba: selective scans in both directions, and no MLP",

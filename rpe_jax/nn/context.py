@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Key, PRNGKeyArray, UInt32
 
 from rpe_jax._errors import UsageError
-from rpe_jax.functional import Positions, PositionsLike, as_positions
+from rpe_jax.functional import Positions, PositionsLike, as_positions, masked_positions, sequence_length, with_length
 from rpe_jax.nn.neighbourhood import Neighbourhood
 from rpe_jax.nn.positional import PositionalModule
 
@@ -34,7 +34,7 @@ class Cursor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Context:
-    """The facts of one forward pass.
+    """What all mixers share in one forward pass.
 
     Attributes:
         positions: of every token, class token included.
@@ -45,7 +45,6 @@ class Context:
         neighbourhood: which keys each query may read, or None for all.
         grid: the rows and columns that the tokens after the prefix fill, row by row, whatever their positions are.
         causal: whether attention reads only the keys up to each query's own.
-        try_cudnn: whether attention may use cuDNN's kernel, which has no derivative but the gradient.
     """
 
     positions: Positions | None = None
@@ -55,7 +54,6 @@ class Context:
     neighbourhood: Neighbourhood | None = None
     grid: tuple[int, ...] | None = None
     causal: bool = False
-    try_cudnn: bool = False
 
     @classmethod
     def of(
@@ -68,19 +66,18 @@ class Context:
         """Check a caller's arguments against the tokens `x`. `key` is one key, or one for each example."""
         if x.ndim != 3:
             raise UsageError(f"Tokens must have shape [batch, tokens, width], got {list(x.shape)}.")
-        if mask is not None and jnp.shape(mask) != x.shape[:2]:
-            raise UsageError(
-                f"mask must have shape [batch, tokens] = {list(x.shape[:2])}, got {list(jnp.shape(mask))}."
-            )
-        if positions is not None:
-            as_positions(positions, x.shape[:2])
+        real = checked_mask(mask, x.shape[:2])
         if key is not None and not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             key = jax.random.wrap_key_data(key)
-        placed = None if positions is None else as_positions(positions)
+        placed = None
+        if positions is not None:
+            as_positions(positions, x.shape[:2])
+            placed = masked_positions(positions, x.shape[:2], real)
+            placed = with_length(placed, sequence_length(placed, real))
         return cls(
             positions=placed,
             grid=None if placed is None else placed.grid,
-            mask=None if mask is None else jnp.asarray(mask, bool),
+            mask=real,
             keys=key if key is None or key.ndim else jax.random.split(key, len(x)),
         )
 
@@ -94,8 +91,9 @@ class Context:
         grid = list(self.grid or ())
         if len(grid) not in (1, 2) or math.prod(grid) != tokens - self.prefix:
             raise UsageError(
-                f"{user} needs tokens that fill a grid row by row, as an image's patches do. For tokens with other "
-                "coordinates choose another mixer. A layer on its own takes Positions.for_grid(height, width)."
+                f"{user} needs tokens that fill a grid row by row, as an image's patches do. For volumes, or tokens "
+                "with other coordinates, choose another mixer. A layer on its own takes Positions.for_grid(height, "
+                "width)."
             )
         return self.prefix, (math.prod(grid[:-1]), grid[-1])
 
@@ -106,7 +104,7 @@ class Context:
         return jnp.where(self.mask.reshape(*x.shape[:2], *[1] * (x.ndim - 2)), x, 0)
 
     def branch(self, index: int) -> Self:
-        """The same facts with independent dropout keys."""
+        """The same context with independent dropout keys."""
         if self.keys is None:
             return self
         return dataclasses.replace(self, keys=jax.vmap(jax.random.fold_in, (0, None))(self.keys, index))
@@ -118,3 +116,12 @@ class Context:
         shape = (1,) * (x.ndim - 1) if whole_examples else x.shape[1:]
         keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, shape))(self.keys)
         return jnp.where(keep, x / (1 - rate), 0)
+
+
+def checked_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
+    """Return a caller's padding mask as booleans, if it has this shape."""
+    if mask is None:
+        return None
+    if jnp.shape(mask) != shape:
+        raise UsageError(f"mask must have shape [batch, tokens] = {list(shape)}, got {list(jnp.shape(mask))}.")
+    return jnp.asarray(mask, bool)

@@ -1,4 +1,4 @@
-"""Other models made from a trained one, which start with its outputs."""
+"""A model's weights by their paths, and other models made from a trained one, which start with its outputs."""
 
 import collections
 import dataclasses
@@ -13,11 +13,29 @@ from rpe_jax._errors import UsageError
 from rpe_jax._fields import checked_value
 from rpe_jax.encodings import Encoding, encoding, format_part, join, parts_of
 from rpe_jax.nn.config import ModelConfig
-from rpe_jax.nn.kan.rational import RationalFunction
+from rpe_jax.nn.kan import RationalFunction
 from rpe_jax.nn.layers import gelu
 from rpe_jax.nn.model import VisionTransformer
 from rpe_jax.nn.positional import PositionalModule
-from rpe_jax.nn.weights import Path, set_weights, weights_of
+
+Path = tuple[Any, ...]
+
+
+def weights_of(model: nnx.Module) -> dict[Path, jax.Array]:
+    """The parameters, by path."""
+    return {path: variable[...] for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Param))}
+
+
+def set_weights(model: nnx.Module, weights: dict[Path, Any]) -> None:
+    """Write copies of these weights into the model, and leave its others."""
+    variables = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
+    for path, value in weights.items():
+        if path not in variables or variables[path].shape != value.shape:
+            raise UsageError(
+                f"The weight {'.'.join(map(str, path))} is not one that this model's options make. Convert the model "
+                "as it was built or loaded, before any folding."
+            )
+        variables[path][...] = jnp.array(value)
 
 
 def convert_to_kat(model: VisionTransformer, **options: Any) -> VisionTransformer:
@@ -33,7 +51,7 @@ def convert_to_kat(model: VisionTransformer, **options: Any) -> VisionTransforme
     """
     if unknown := options.keys() - {"groups", "order", "denominator", "share"}:
         raise UsageError(f"convert_to_kat takes groups, order, denominator and share, not {min(unknown)}.")
-    mixers = [mixer for _, mixer in require_model(model).config.blocks]
+    mixers = [mixer for _, mixer in _require_model(model).config.blocks]
     if not any(mixer.name == "mlp" for mixer in mixers):
         raise UsageError(f"Only an mlp can become a gr-kan, and this model has {model.config.channel_mixer}.")
     function, x = RationalFunction(**options, init="gelu"), jnp.linspace(-3, 3, 61)[:, None]
@@ -51,7 +69,7 @@ def convert_to_kat(model: VisionTransformer, **options: Any) -> VisionTransforme
         in_mlp = path[2:3] == ("channel_mixer",) and mixers[path[1]].name == "mlp"
         return (*path[:-1], "dense", path[-1]) if in_mlp else path
 
-    set_weights(kat := _rebuilt(model, config), {moved(path): value for path, value in weights_of(model).items()})
+    set_weights(kat := rebuilt(model, config), {moved(path): value for path, value in weights_of(model).items()})
     return kat
 
 
@@ -67,8 +85,8 @@ def add_encoding(model: VisionTransformer, spec: str | Encoding, *, rngs: nnx.Rn
         >>> str(add_encoding(vit, "cayley").encoding)
         'learned+cayley'
     """
-    config = require_model(model).config
-    added = _rebuilt(model, dataclasses.replace(config, **with_encoding(config, spec)), rngs)
+    config = _require_model(model).config
+    added = rebuilt(model, dataclasses.replace(config, **with_encoding(config, spec)), rngs)
     set_weights(added, _renamed(weights_of(model), added))
     return added
 
@@ -85,7 +103,9 @@ def with_encoding(config: ModelConfig, spec: str | Encoding) -> dict[str, Any]:
     for mixer, _ in config.blocks if "rotate" in added.hooks else ():
         if mixer.name == "gla" or not mixer.cls.isotropic:  # one ties its decays under a rotation, and one sees P
             raise UsageError(f"A rotation would change the outputs of {mixer.name} blocks even with its gates closed.")
-    return {"encoding": join([own, added]), "gated": True} if added.hooks else {}
+    if not added.hooks and added.logit_scale is None:
+        return {}
+    return {"encoding": join([own, added]), "gated": True}
 
 
 def add_depth(model: VisionTransformer) -> VisionTransformer:
@@ -93,10 +113,10 @@ def add_depth(model: VisionTransformer) -> VisionTransformer:
 
     The frequencies along depth start at 0, so the outputs are the same until training moves them.
     """
-    config = require_model(model).config
-    if config.depth_channel:
+    config = _require_model(model).config
+    if config.depth_channel or config.depth_as:
         raise UsageError("This model has a depth channel already.")
-    deep = _rebuilt(model, dataclasses.replace(config, depth_channel=True, in_channels=config.in_channels + 1))
+    deep = rebuilt(model, dataclasses.replace(config, depth_channel=True, in_channels=config.in_channels + 1))
     weights, shapes = weights_of(model), {path: value.shape for path, value in weights_of(deep).items()}
     closed = config.gated and not any(value for path, value in weights.items() if path[-1] == "gate")
     for path in [path for path, value in weights.items() if shapes.get(path, value.shape) != value.shape]:
@@ -130,26 +150,25 @@ def _ignores_depth(flat: PositionalModule, deep: PositionalModule) -> jax.Array:
 def without_table(model: VisionTransformer) -> VisionTransformer:
     """The model without its input encoding, once that has been faded out."""
     rest = join([part for part in parts_of(model.encoding) if "embed" not in part.hooks])
-    bare = _rebuilt(model, dataclasses.replace(model.config, encoding=rest, fades_table=False))
+    bare = rebuilt(model, dataclasses.replace(model.config, encoding=rest, fades_table=False))
     set_weights(bare, _renamed({path: w for path, w in weights_of(model).items() if path[0] != "embedding"}, bare))
     return bare
 
 
-def require_model(model: VisionTransformer) -> VisionTransformer:
+def _require_model(model: VisionTransformer) -> VisionTransformer:
     if not isinstance(model, VisionTransformer):
         raise UsageError(f"model must be a VisionTransformer, as load_model returns; got a {type(model).__name__}.")
     return model
 
 
-def _rebuilt(like: VisionTransformer, config: ModelConfig, rngs: nnx.Rngs | None = None) -> VisionTransformer:
+def rebuilt(like: VisionTransformer, config: ModelConfig, rngs: nnx.Rngs | None = None) -> VisionTransformer:
     """A model with starting weights, in the state of `like`."""
     model = VisionTransformer(config, rngs=nnx.Rngs(0) if rngs is None else rngs)
     if like.deterministic:
         model.eval()
     if model.table_weight is not None and like.table_weight is not None:
         model.table_weight[...] = like.table_weight[...]
-    model.rescales = like.rescales
-    return model
+    return model.rescaled() if like.stem_spec.rescales else model
 
 
 def _renamed(weights: dict[Path, Any], model: VisionTransformer) -> dict[Path, Any]:

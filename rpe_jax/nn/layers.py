@@ -1,6 +1,6 @@
-"""The dense layer, norm and activation, with derivatives written for XLA's CPU backend.
+"""The dense layer, norms, convolutions and activation. Each equals its Flax counterpart in values and gradients.
 
-Each equals its Flax counterpart in values and gradients. docs/performance.md says why they are here.
+They are here to use the faster forms in `functional/_cpu`; docs/performance.md says what each is worth.
 """
 
 import functools
@@ -12,9 +12,13 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, require_at_most
 from rpe_jax.functional import at_least_float32
-from rpe_jax.functional.products import contract, matmul
+from rpe_jax.functional._cpu import contract, conv3x3, depthwise_conv, matmul, standardise
+from rpe_jax.functional._cpu import gelu as gelu
+from rpe_jax.nn.context import Context
+
+_SHARED_DRAW = 2**16
 
 
 class Dense(nnx.Module):
@@ -43,8 +47,20 @@ class Dense(nnx.Module):
 
 
 def uniform(rngs: nnx.Rngs, shape: tuple[int, ...], bound: float) -> Array:
-    """Starting weights between -bound and bound."""
-    return jax.random.uniform(rngs.params(), shape, jnp.float32, -bound, bound)
+    """Starting weights between -bound and bound.
+
+    JAX compiles its sampler for each shape. Threefry's draws start alike at any size, so small arrays share one.
+    """
+    key = rngs.params()
+    extends = jax.threefry_partitionable.value and jax.random.key_impl(key) == "threefry2x32"
+    if not extends or math.prod(shape) > _SHARED_DRAW:
+        return jax.random.uniform(key, shape, jnp.float32, -bound, bound)
+    return _leading(jax.random.uniform(key, (_SHARED_DRAW,), jnp.float32, -bound, bound), shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _leading(values: Array, shape: tuple[int, ...]) -> Array:
+    return values[: math.prod(shape)].reshape(shape)
 
 
 def as_rows(x: ArrayLike, channels: int) -> Float[Array, "rows channels"]:
@@ -71,15 +87,15 @@ class LayerNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        rows = _standardise(at_least_float32(x).reshape(-1, x.shape[-1]), self.epsilon)
+        rows = standardise(at_least_float32(x).reshape(-1, x.shape[-1]), self.epsilon)
         return (rows * self.scale[...][None] + self.bias[...][None]).reshape(x.shape)
 
 
 class ImageNorm(LayerNorm):
     """Group normalisation with one group: over all pixels and channels of each image, in float32 or wider."""
 
-    def __call__(self, x: Float[Array, "batch height width channels"]) -> Float[Array, "batch height width channels"]:
-        images = _standardise(at_least_float32(x).reshape(-1, math.prod(x.shape[1:])), self.epsilon)
+    def __call__(self, x: Float[Array, "batch *size channels"]) -> Float[Array, "batch *size channels"]:
+        images = standardise(at_least_float32(x).reshape(-1, math.prod(x.shape[1:])), self.epsilon)
         pixels = images.reshape(-1, x.shape[-1])
         return (pixels * self.scale[...][None] + self.bias[...][None]).reshape(x.shape)
 
@@ -100,36 +116,37 @@ class RMSNorm(nnx.Module):
 NORMS: dict[str, type[LayerNorm | RMSNorm]] = {"layer": LayerNorm, "rms": RMSNorm}
 
 
-def _standardised(x: Array, epsilon: float) -> tuple[Array, Array]:
-    centred = x - x.mean(axis=-1, keepdims=True)
-    gain = jax.lax.rsqrt((centred * centred).mean(axis=-1, keepdims=True) + epsilon)
-    return centred * gain, gain
+class DepthwiseConv(nnx.Module):
+    """Correlate each channel with a square kernel of its own, with zeros beyond the edges."""
+
+    def __init__(self, channels: int, size: int = 3, *, use_bias: bool = True, rngs: nnx.Rngs) -> None:
+        if size < 1 or size % 2 == 0:
+            raise UsageError(f"kernel_size must be odd and at least 1, got {size}.")
+        require_at_most(63, kernel_size=size)  # each tap adds operations to the compiled program
+        self.kernel = nnx.Param(uniform(rngs, (size, size, channels), 1 / size))
+        self.bias = nnx.Param(jnp.zeros(channels, jnp.float32)) if use_bias else None
+
+    def __call__(self, x: Float[Array, "*batch height width channels"]) -> Float[Array, "*batch height width channels"]:
+        y = depthwise_conv(x, self.kernel[...].astype(x.dtype))
+        if self.bias is None:
+            return y
+        return (y.reshape(-1, x.shape[-1]) + self.bias[...][None].astype(x.dtype)).reshape(x.shape)
+
+    def on_patches(
+        self, x: Float[Array, "batch tokens channels"], context: Context, user: str
+    ) -> tuple[Float[Array, "batch prefix channels"], Float[Array, "batch patches channels"]]:
+        """The prefix tokens as they are, and the others convolved on their grid. `user` names the layer in errors."""
+        prefix, grid = context.patches(x.shape[1], user)
+        patches = context.without_padding(x)[:, prefix:]
+        return x[:, :prefix], self(patches.reshape(len(x), *grid, -1)).reshape(patches.shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _standardise(x: Array, epsilon: float) -> Array:
-    return _standardised(x, epsilon)[0]
+class Conv3x3(nnx.Module):
+    """A 3 x 3 convolution with stride 1, zeros beyond the edges and no bias. The kernel is a matrix, for Muon."""
 
+    def __init__(self, inputs: int, outputs: int, *, dtype: DTypeLike | None = None, rngs: nnx.Rngs) -> None:
+        self.kernel = nnx.Param(uniform(rngs, (9 * inputs, outputs), (9 * inputs) ** -0.5))
+        self.dtype = dtype
 
-@_standardise.defjvp
-def _standardise_jvp(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    y, gain = _standardised(primals[0], epsilon)
-    dx = gain * tangents[0]
-    return y, dx - dx.mean(axis=-1, keepdims=True) - y * (dx * y).mean(axis=-1, keepdims=True)
-
-
-@jax.custom_jvp
-def gelu(x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
-    """The exact GELU, x Phi(x). `jax.nn.gelu` gets there through erfc, which is several times slower on the CPU."""
-    return (x * _normal_cdf(at_least_float32(x))).astype(x.dtype)
-
-
-@gelu.defjvp
-def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    x = at_least_float32(primals[0])
-    slope = _normal_cdf(x) + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-    return gelu(primals[0]), tangents[0] * slope.astype(primals[0].dtype)
-
-
-def _normal_cdf(x: Array) -> Array:
-    return 0.5 + 0.5 * jax.lax.erf(x * math.sqrt(0.5))
+    def __call__(self, x: Float[Array, "batch height width inputs"]) -> Float[Array, "batch height width outputs"]:
+        return conv3x3(x, self.kernel[...].reshape(3, 3, x.shape[-1], -1), self.dtype or x.dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from rpe_jax._errors import UsageError
-from rpe_jax.functional.attention import Tile, cut
+from rpe_jax.functional.attention import Radius, euclidean_distances
 
 _ROWS_AT_ONCE = 1024
 
@@ -69,25 +69,16 @@ class Neighbourhood:
 
     def distances(self, rows: Int[Array, " queries"]) -> Float[Array, "#batch queries keys"]:
         """From the tokens with these indices to every token."""
-        return _distances(self.places[:, rows], self.places)
+        return euclidean_distances(self.places[:, rows], self.places)
 
     def allows(self, rows: Int[Array, " queries"]) -> Bool[Array, "#batch queries keys"]:
         """Which keys the tokens with these indices read. Padding is left to the attention's own mask."""
         near = self.distances(rows) <= self.limits[:, rows, None]
         return near.at[..., : self.prefix].set(True) if self.prefix else near
 
-    def visible(self, tile: Tile) -> Array:
-        """`allows`, for one tile of attention: [#batch, 1, queries, keys]."""
-        queries = cut(self.places, tile.examples, tile.queries)
-        keys = cut(self.places, tile.examples, tile.keys)
-        near = _distances(queries, keys) <= cut(self.limits, tile.examples, tile.queries)[..., None]
-        is_prefix = tile.keys.indices() < self.prefix
-        return (near | is_prefix[None, None])[:, None]
-
-
-def _distances(queries: Array, keys: Array) -> Array:
-    squares = [(keys[:, None, :, axis] - queries[:, :, None, axis]) ** 2 for axis in range(keys.shape[-1])]
-    return jnp.sqrt(sum(squares))
+    def radius(self) -> Radius:
+        """`allows`, as a rule of attention."""
+        return Radius(self.places, None, self.limits, (self.prefix, self.prefix))
 
 
 def require_constraint(radius: float | None, neighbours: int | None) -> None:

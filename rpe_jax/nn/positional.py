@@ -1,6 +1,5 @@
 """Encodings as Flax modules, which hold their parameters where NNX can train and save them."""
 
-import dataclasses
 from typing import Any, Self
 
 import jax
@@ -10,7 +9,8 @@ from jaxtyping import Array, Float
 
 from rpe_jax._errors import UsageError
 from rpe_jax.encodings import Dims, Encoding, Params, build_named, encoding
-from rpe_jax.functional import PositionsLike, as_positions
+from rpe_jax.functional import PositionsLike, paired_positions
+from rpe_jax.functional.attention import Options, front
 
 
 class EncodingParam(nnx.Param):
@@ -74,20 +74,28 @@ class PositionalModule(nnx.Module):
         """Rotate queries and keys. The keys are at `positions` too, unless `key_positions` is given.
 
         An encoding's own `attention_scale` goes into the queries, so the caller divides by sqrt(head_dim) as usual.
+        Its `logit_softcap` is left to the caller.
         """
         params = self.params
-        if self.encoding.logit_scale is not None:
-            q = q * (self.encoding.logit_scale * self.dims.head_dim**0.5)
         key_positions = positions if key_positions is None else key_positions
-        positions, key_positions = self._gated(positions), self._gated(key_positions)
-        return self.encoding.rotate(params, q, positions), self.encoding.rotate(params, k, key_positions)
+        share_length = self.encoding._rescales_beyond is not None
+        places = paired_positions(positions, key_positions, k.shape[:-2], None, share_length=share_length)
+        if self.gate is not None:
+            places = [front.gated_positions(each, self.gate[...]) for each in places]
+        return self.encoding.rotate(params, self._scaled(q), places[0]), self.encoding.rotate(params, k, places[1])
 
-    def _gated(self, positions: PositionsLike) -> PositionsLike:
-        """Angles are linear in the positions."""
-        if self.gate is None:
-            return positions
-        placed = as_positions(positions)
-        return dataclasses.replace(placed, values=placed.values * self.gate[...])
+    def _scaled(self, q: Array) -> Array:
+        if self.encoding.logit_scale is None:
+            return q
+        return q * (self.encoding.logit_scale * self.dims.head_dim**0.5)
+
+    def _inputs(self, q: Array, k: Array, v: Array, positions: PositionsLike, options: Options) -> front.Inputs:
+        """The arguments with which the front of attention applies this module."""
+        if options.scale is None:
+            options = options._replace(scale=self.dims.head_dim**-0.5)
+        if self.gate is not None:
+            options = options._replace(gate=self.gate[...])
+        return front.Inputs(self.params, self._scaled(q), k, v, positions, options)
 
     def bias(
         self,

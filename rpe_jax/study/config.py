@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from rpe_jax._errors import UsageError, require_choice
-from rpe_jax._fields import normalise_fields, require_positive
-from rpe_jax.data import DATA_OPTIONS, Dataset
+from rpe_jax._errors import UsageError, require_at_least, require_at_most, require_choice
+from rpe_jax._fields import checked_value, normalise_fields, require_positive
+from rpe_jax._files import user_path
+from rpe_jax.data import DATA_OPTIONS, Dataset, decode_text
 from rpe_jax.encodings import Encoding
 from rpe_jax.nn import ContextScaling
 from rpe_jax.training import TrainingFlags
@@ -18,6 +19,7 @@ TRAINING_OPTIONS = tuple(field.name for field in dataclasses.fields(TrainingFlag
 _OF_THE_STUDY = {"data", "data_dir", "validation_fraction", "tensorboard", "metric", *DATA_OPTIONS} - {"resolution"}
 _VARIANT_FIELDS = ("encoding", "architecture", "label")
 _VARIANT_OPTIONS = tuple(name for name in TRAINING_OPTIONS if name not in _OF_THE_STUDY)
+_SLURM_OPTIONS = ("partition", "account", "gpus", "time", "memory_gb")
 MOST_SEEDS = 10_000
 MOST_FOLDS = 100
 
@@ -79,7 +81,7 @@ class StudyConfig(TrainingFlags):
     seeds: int = 3
     """Train each variant with the seeds 0 to N - 1."""
     folds: int | None = None
-    """Cross-validate: deal all examples into this many folds, and test on each in turn, with every seed."""
+    """Cross-validate: split all examples into this many folds, and test on each in turn, with every seed."""
     learning_rates: Sequence[float] = ()
     """First try each variant at these rates, and keep its best on the validation split."""
     out: str | Path | None = None
@@ -114,55 +116,47 @@ class StudyConfig(TrainingFlags):
         super().__post_init__()
         if not isinstance(self.out, str | Path | None) or not isinstance(self.data_dir, str | Path | None):
             raise UsageError(f"out and data_dir must be paths, got {self.out!r} and {self.data_dir!r}.")
-        for name, check in {
-            "encodings": lambda spec: Variant(spec).encoding,
-            "architectures": lambda name: Variant(architecture=name).architecture,
-            "variants": _require_variant,
-            "learning_rates": _require_rate,
-        }.items():
+        for name in ("encodings", "architectures", "variants", "learning_rates"):
             values = getattr(self, name)
             if isinstance(values, str | Mapping) or not hasattr(values, "__iter__"):
                 raise UsageError(f"{name} must be a list, got {values!r}. Put it in square brackets.")
-            object.__setattr__(self, name, tuple(map(check, values)))
+            object.__setattr__(self, name, tuple(values))
+        object.__setattr__(self, "encodings", tuple(Variant(spec).encoding for spec in self.encodings))
+        checked_value("architectures", self.architectures, tuple[str, ...])
+        if not all(isinstance(variant, Variant) for variant in self.variants):
+            raise UsageError(f"variants holds Variant objects, got {self.variants!r}. Plain specs go in encodings.")
         require_positive(self, "seeds", "workers", "memory_gb")
-        if self.seeds > MOST_SEEDS:
-            raise UsageError(f"seeds is how many seeds to train, at most {MOST_SEEDS:,}, got {self.seeds:,}.")
-        self._check_folds()
-        if self.scaling is not None and not self.probes:
-            raise UsageError("scaling applies to the longer contexts of the probes. Add --probes, or leave it out.")
-        self._check_sweep()
-        self._check_cluster()
-
-    def _check_folds(self) -> None:
-        if self.folds is None:
-            return
-        if not 2 <= self.folds <= MOST_FOLDS:
+        require_at_most(MOST_SEEDS, seeds=self.seeds)
+        if self.folds is not None and not 2 <= self.folds <= MOST_FOLDS:
             raise UsageError(f"folds must be from 2 to {MOST_FOLDS}, got {self.folds:,}. 5 and 10 are usual.")
         for name in ("fold", "test_fraction"):
-            if getattr(self, name) is not None:
+            if self.folds is not None and getattr(self, name) is not None:
                 raise UsageError(f"folds tests on every fold in turn, so {name} does not apply. Give one of the two.")
+        if self.scaling is not None and not self.probes:
+            raise UsageError("scaling applies to the longer contexts of the probes. Add --probes, or leave it out.")
+        if self.learning_rates:
+            self._check_sweep()
+        self._check_cluster()
 
     def _check_sweep(self) -> None:
-        if not self.learning_rates:
-            return
-        if len(set(self.learning_rates)) < max(2, len(self.learning_rates)):
+        rates = sorted(checked_value("learning_rates", self.learning_rates, tuple[float, ...]))
+        if len(set(rates)) < max(2, len(rates)) or rates[0] <= 0:
             raise UsageError(
-                f"learning_rates needs two or more rates, each once, got {list(self.learning_rates)}. "
+                f"learning_rates needs two or more rates above 0, each once, got {rates}. "
                 "For a single rate, set learning_rate."
             )
         if self.learning_rate is not None or any("learning_rate" in variant.options for variant in self.variants):
             raise UsageError("learning_rates chooses each variant's learning_rate. Give one of the two.")
-        object.__setattr__(self, "learning_rates", tuple(sorted(self.learning_rates)))
+        object.__setattr__(self, "learning_rates", tuple(rates))
 
     def _check_cluster(self) -> None:
-        for name in ("partition", "account", "gpus", "time", "memory_gb"):
+        for name in _SLURM_OPTIONS:
             value = getattr(self, name)
             if value is not None and self.executor == "local":
                 raise UsageError(f"{name} applies to SLURM jobs. Add --executor slurm, or leave it out.")
             if isinstance(value, str) and not (value.isprintable() and value.split() == [value]):
                 raise UsageError(f"{name} must be one word, got {value!r}.")
-        if self.gpus is not None and self.gpus < 0:
-            raise UsageError(f"gpus must be 0 or more, got {self.gpus}.")
+        require_at_least(0, gpus=self.gpus)
 
     def all_variants(self) -> list[Variant]:
         """Every variant, the baseline first."""
@@ -187,7 +181,7 @@ class StudyConfig(TrainingFlags):
 
         `encodings` replaces the file's `[[variants]]` too, and either kind of learning rate replaces the other.
         """
-        values = _read_toml(Path(os.path.expanduser(path)))  # noqa: PTH111 - pathlib's raises at a name like ~draft
+        values = _read_toml(user_path(path))
         try:
             for key in values:
                 require_choice("key", key, [field.name for field in dataclasses.fields(cls)])
@@ -200,32 +194,16 @@ class StudyConfig(TrainingFlags):
         replaced = {"encodings": "variants", "learning_rate": "learning_rates", "learning_rates": "learning_rate"}
         dropped = {replaced[name] for name in overrides if name in replaced}
         if overrides.get("executor") == "local":
-            dropped |= {"partition", "account", "gpus", "time", "memory_gb"}
+            dropped.update(_SLURM_OPTIONS)
         return cls(**{key: value for key, value in values.items() if key not in dropped} | overrides)
-
-
-def _require_variant(value: object) -> Variant:
-    if not isinstance(value, Variant):
-        raise UsageError(f"variants holds Variant objects, got {value!r}. Plain specs go in encodings.")
-    return value
-
-
-def _require_rate(value: Any) -> float:
-    rate = TrainingFlags(learning_rate=value).learning_rate
-    if rate is None or rate <= 0:
-        raise UsageError(f"Each of learning_rates must be above 0, got {value!r}.")
-    return rate
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
-        return tomllib.loads(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(decode_text(path.read_bytes(), None))
     except OSError as error:
         hint = " A study folder goes after --out." if path.is_dir() else ""
         raise UsageError(f"Cannot read the study file {path}: {error.strerror}.{hint}") from None
-    except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it again with that encoding.") from None
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
 

@@ -1,32 +1,32 @@
-"""Running a study: check, sweep, train, probe and time, each only where the folder lacks it."""
+"""Running a study, or estimating its time: check, sweep, train, probe and time, each only where the folder lacks it."""
 
 import contextlib
+import dataclasses
+import json
 import logging
-import pickle
+import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from typing import NotRequired, TypedDict
 
 from rpe_jax._errors import UsageError
-from rpe_jax._files import write_atomically
+from rpe_jax._progress import ProgressBar
 from rpe_jax.data import Dataset, LazyRows
+from rpe_jax.engine import steps_per_epoch
 from rpe_jax.study.config import StudyConfig
 from rpe_jax.study.execution.cluster import Cluster
-from rpe_jax.study.execution.jobs import AnyJob, Check, DataSource, Job, Outcome, Timing
-from rpe_jax.study.execution.pool import Pool
-from rpe_jax.study.execution.slots import CPU_SLOT, local_slots
-from rpe_jax.study.folder import Entry, failure_file, read_optional
-from rpe_jax.study.folds import Study, plan_study
-from rpe_jax.study.identity import with_learning_rate
-from rpe_jax.study.plan import StudyPlan
+from rpe_jax.study.execution.jobs import CheckJob, Job, RunJob, TimingJob
+from rpe_jax.study.execution.pool import CPU_SLOT, Pool, local_slots
+from rpe_jax.study.folder import StepTimes, VariantEntry, median_times, read_failure, settings_of
+from rpe_jax.study.plan import FoldPlan, StudyPlan, plan_study
 from rpe_jax.study.reporting.report import Report
-from rpe_jax.tasks import METRICS
-from rpe_jax.training import RunFolder, stored_metrics
+from rpe_jax.training import RunFolder, saved_steps, start_building_kernel
 
 logger = logging.getLogger("rpe_jax")
 _TIMING_ROUNDS = 12
+_PROCESS_SECONDS = 5  # to start a worker and load the data
+_RUN_SECONDS = 1  # to write a run's checkpoints and plot
 
 
 def compare(config: StudyConfig, *, dataset: Dataset | None = None, progress: bool = True) -> Report:
@@ -48,36 +48,40 @@ def compare(config: StudyConfig, *, dataset: Dataset | None = None, progress: bo
     return report
 
 
-def run_study(config: StudyConfig, dataset: Dataset | None, progress: bool) -> Study:
+def run_study(config: StudyConfig, dataset: Dataset | None, progress: bool) -> StudyPlan:
     """Bring the study's folder up to date. A run that fails is recorded there, and the others go on."""
     study = plan_study(config, dataset)
-    first = study.plans[0]
-    source = data_source(first, study.folder.path)
-    cluster = None if config.executor == "local" else Cluster(config, study.folder.path, source)
-    with local_pool(first, source) as pool:
-        check_models(first, pool)
-        with _claimed(study, config.folds):
-            if cluster is not None:
-                pool.shrink(0)
-            executor = cluster or pool
-            with shared_data(first.dataset, source, keep_if_stopped=cluster is not None):
-                trials = [job for plan in study.plans for job in plan.trials()]
-                _perform(trials, executor, "Learning-rate sweep", progress)
-                _perform([job for plan in study.plans for job in _ready_runs(plan)], executor, "Runs", progress)
-                pool.shrink(1)
-                _perform(_timing(first), executor, "Interleaved timing", progress)
+    first = study.folds[0]
+    cluster = None if config.executor == "local" else Cluster(config, study.folder.path)
+    if cluster is None and study.pending():
+        start_building_kernel()  # or every worker would build its own
+    with _local_pool(first) as pool, contextlib.ExitStack() as held:
+        _check_models(first, pool)
+        held.enter_context(_claimed(study, config.folds))
+        first.source.share(first.dataset)
+        if cluster is None:
+            held.callback(first.source.unshare)
+        else:  # its jobs outlive this process if that is stopped, and need the data
+            pool.shrink(0)
+        executor = cluster or pool
+        trials = [job for plan in study.folds for job in plan.trials(plan.wanted)]
+        _perform(trials, executor, "Learning-rate sweep", progress)
+        _perform([job for plan in study.folds for job in _ready_runs(plan)], executor, "Runs", progress)
+        pool.shrink(1)
+        _perform(_timing(first), executor, "Interleaved timing", progress)
+        first.source.unshare()
     return study
 
 
 @contextlib.contextmanager
-def _claimed(study: Study, folds: int | None) -> Iterator[None]:
+def _claimed(study: StudyPlan, folds: int | None) -> Iterator[None]:
     """Hold the study's folders against other processes, and write down what is asked for."""
     with contextlib.ExitStack() as held:
         if folds is not None:
             held.enter_context(study.folder.locked())
             study.folder.require_free(folds)
             study.folder.write_folds(folds)
-        for plan in study.plans:
+        for plan in study.folds:
             held.enter_context(plan.folder.locked())
             if plan.folder.manifest() != plan.stored:
                 raise UsageError(f"Another process has just changed {plan.folder.path}. Run the same command again.")
@@ -85,91 +89,46 @@ def _claimed(study: Study, folds: int | None) -> Iterator[None]:
         yield
 
 
-def _ready_runs(plan: StudyPlan) -> list[Job]:
+def _ready_runs(plan: FoldPlan) -> list[RunJob]:
     """Settle the learning rates, and return the runs of the variants that have one."""
     ready = [entry for entry in plan.wanted if _choose_rate(plan, entry)]
     plan.folder.write_manifest(plan.manifest)
     return plan.runs(ready)
 
 
-def data_source(plan: StudyPlan, folder: Path) -> DataSource:
-    return plan.source(folder.absolute() / ".dataset" if plan.given_dataset else None)
-
-
-def local_pool(plan: StudyPlan, source: DataSource) -> Pool:
+def _local_pool(plan: FoldPlan) -> Pool:
     """This machine's workers. A cluster's login node gets one, for the checks."""
     if plan.config.executor != "local":
-        return Pool([CPU_SLOT], source)
+        return Pool([CPU_SLOT])
     size = sum(s.inputs.nbytes for s in plan.dataset._splits().values() if not isinstance(s.inputs, LazyRows))
-    return Pool(local_slots(plan.config.workers, size), source)
+    return Pool(local_slots(plan.config.workers, size))
 
 
-def check_models(plan: StudyPlan, pool: Pool) -> None:
+def _check_models(plan: FoldPlan, pool: Pool) -> None:
     """Refuse the study unless each new variant's model can be built. Workers do it, since it starts JAX."""
-    errors: dict[str, str] = {}
-
-    def note(job: AnyJob, outcome: Outcome) -> None:
-        if outcome.error is not None:
-            errors[job.group] = f"The variant {job.name}: {outcome.traceback or outcome.error}"
-
     runs_here = plan.config.executor != "slurm"
-    pool.run([Check(plan.labels[entry.folder], entry.folder, entry.plan, runs_here) for entry in plan.new], note)
-    if errors:
-        raise UsageError("\n".join(errors[entry.folder] for entry in plan.new if entry.folder in errors))
+    jobs = [CheckJob(plan.labels[entry.folder], entry.folder, entry.plan, runs_here) for entry in plan.new]
+    failed = [(job, outcome) for job, outcome in pool.run(jobs) if outcome.error is not None]
+    if failed:
+        lines = sorted(f"The variant {job.name}: {outcome.traceback or outcome.error}" for job, outcome in failed)
+        raise UsageError("\n".join(lines))
 
 
-@contextlib.contextmanager
-def shared_data(dataset: Dataset, source: DataSource, *, keep_if_stopped: bool) -> Iterator[None]:
-    """Put a caller's own data where the workers find it. A cluster's jobs outlive this process, and need it."""
-    if source.file is None:
-        yield
-        return
-    write_atomically(source.file, pickle.dumps(dataset))
-    finished = False
-    try:
-        yield
-        finished = True
-    finally:
-        if finished or not keep_if_stopped:
-            source.file.unlink(missing_ok=True)
-
-
-def _perform(jobs: Sequence[AnyJob], executor: Pool | Cluster, title: str, progress: bool) -> None:
+def _perform(jobs: Sequence[Job], executor: Pool | Cluster, title: str, progress: bool) -> None:
     if not jobs:
         return
     logger.info("%s: %d to do.", title, len(jobs))
-    console = Console(stderr=True)
-    bar = Progress(
-        *(TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
-        console=console,
-        transient=True,
-        refresh_per_second=1,
-        redirect_stdout=False,
-        disable=not (progress and console.is_terminal),
-    )
-    task = bar.add_task(title, total=len(jobs))
-
-    def finished(job: AnyJob, outcome: Outcome) -> None:
-        bar.advance(task)
-        count = f"[{bar.tasks[0].completed:.0f} of {len(jobs)}]"
-        if outcome.error is not None:
-            logger.warning("%s %s failed: %s", count, job.name, outcome.error)
-        elif isinstance(job, Job):
-            logger.info("%s %s: %s", count, job.name, _finding(job, outcome))
-
-    with contextlib.nullcontext() if bar.disable else bar:
-        executor.run(jobs, finished)
+    with ProgressBar(title, len(jobs), enabled=progress) as bar:
+        for done, (job, outcome) in enumerate(executor.run(jobs), 1):
+            bar.update(done)
+            count = f"[{done} of {len(jobs)}]"
+            if outcome.error is not None:
+                logger.warning("%s %s failed: %s", count, job.name, outcome.error)
+            elif isinstance(job, RunJob):
+                logger.info("%s %s: %s", count, job.name, outcome.value)
 
 
-def _finding(job: Job, outcome: Outcome) -> str:
-    test = stored_metrics(outcome.value or {}, "test")
-    if job.config.metric is None or test.get(job.config.metric) is None:
-        return "done"
-    metric = METRICS[job.config.metric]
-    return f"test {metric.title} {metric.format(test[metric.name])}"
-
-
-def _choose_rate(plan: StudyPlan, entry: Entry) -> bool:
+def _choose_rate(plan: FoldPlan, entry: VariantEntry) -> bool:
     """Settle a variant's learning rate, and say whether it can train. A choice is never revised."""
     if not plan.config.learning_rates or entry.learning_rate is not None:
         return True
@@ -177,14 +136,14 @@ def _choose_rate(plan: StudyPlan, entry: Entry) -> bool:
     for rate in plan.config.learning_rates:
         trial = plan.folder.trial(entry, rate)
         if (result := RunFolder(trial).result()) is not None:
-            score = stored_metrics(result, "validation").get(plan.metric.name)
+            score = (result["validation_metrics"] or {}).get(plan.metric.name)
             if score is None:
                 raise UsageError(
                     f"The validation {plan.metric.title} of {trial} is undefined or was not recorded, so it cannot "
                     "choose a learning rate. Choose another --metric, or raise validation_fraction."
                 )
             scores[rate] = (plan.metric.merit(score), -result["validation_loss"])
-        elif not (read_optional(failure_file(trial)) or {}).get("diverged"):
+        elif (failure := read_failure(trial)) is None or not failure.diverged:
             return False  # a crash says nothing about the rate, and would leave this variant a smaller budget
     if scores:
         entry.learning_rate = max(scores, key=scores.__getitem__)
@@ -193,18 +152,141 @@ def _choose_rate(plan: StudyPlan, entry: Entry) -> bool:
     return bool(scores)
 
 
-def _timing(plan: StudyPlan) -> list[Timing]:
+def _timing(plan: FoldPlan) -> list[TimingJob]:
     """A timing of all variants that have a result, unless the stored one covers them."""
     entries = [
         entry
         for entry in plan.manifest.variants
         if any((plan.folder.run(entry, seed) / "result.json").exists() for seed in range(entry.seeds))
     ]
-    timed = (read_optional(plan.folder.timing) or {}).get("variants", {})
+    timed = plan.folder.step_times()
     if not plan.config.timing or all(entry.folder in timed for entry in entries):
         return []
     if unnamed := [entry.encoding for entry in entries if not plan.can_import(entry)]:
         logger.warning("For an interleaved timing, name %s again: a study's files never cause an import.", unnamed[0])
         return []
-    plans = {entry.folder: with_learning_rate(entry.plan, entry.learning_rate) for entry in entries}
-    return [Timing(plans, plan.config.gpus or 1, _TIMING_ROUNDS, plan.folder.timing.absolute())]
+    plans = {entry.folder: entry.tuned_plan() for entry in entries}
+    file = plan.folder.timing.absolute()
+    return [TimingJob("timing", "timing", plan.source, plans, plan.config.gpus or 1, _TIMING_ROUNDS, file)]
+
+
+class RunEstimate(TypedDict):
+    """A run's remaining work. A sweep's trial has no seed."""
+
+    variant: str
+    seed: int | None
+    learning_rate: float | None
+    run: str
+    fold: NotRequired[int]
+    status: str
+    steps: int
+    seconds: float | None
+
+
+class StudyEstimate(TypedDict):
+    """What `rpe-jax compare --dry-run --json` prints."""
+
+    study: str
+    dataset: str
+    runs: list[RunEstimate]
+    runs_to_do: int
+    workers: int
+    estimated_seconds: float | None
+    errors: list[str]
+
+
+def dry_run(config: StudyConfig, *, dataset: Dataset | None = None) -> StudyEstimate:
+    """List the runs of a study and estimate their time, without writing to its folder.
+
+    The estimate comes from a few real steps on this machine, once for each model shape. It leaves out the probes.
+    The result is what `rpe-jax compare --dry-run --json` prints.
+    """
+    study = plan_study(config, dataset)
+    first = study.folds[0]  # its timings serve every fold
+    shapes = [_shape(entry) for entry in first.wanted]
+    variants = [(fold, entry, shape) for fold in study.folds for entry, shape in zip(fold.wanted, shapes, strict=True)]
+    to_train = [(job.group, shape) for fold, entry, shape in variants for job in fold.jobs(entry) if job.train]
+    with _local_pool(first) as pool:
+        _check_models(first, pool)
+        times, errors = _time_shapes(first, {shape for _, shape in to_train}, pool)
+    runs = [
+        _estimate(fold, entry, job, times.get(shape)) for fold, entry, shape in variants for job in fold.jobs(entry)
+    ]
+    to_do = len(study.pending())
+    slots = len(pool.slots) if config.executor == "local" else config.workers or 256
+    workers = max(1, min(slots, to_do))
+    total = None
+    if not errors:
+        total = sum(times[shape].startup_seconds for shape in dict(to_train).values()) / workers
+        total += _makespan([run["seconds"] or 0 for run in runs if run["seed"] is None], workers)
+        total += _makespan([run["seconds"] or 0 for run in runs if run["seed"] is not None], workers)
+        total += _PROCESS_SECONDS if to_do else 0
+    return {
+        "study": str(study.folder.path),
+        "dataset": first.dataset.name,
+        "runs": runs,
+        "runs_to_do": to_do,
+        "workers": workers,
+        "estimated_seconds": total,
+        "errors": errors,
+    }
+
+
+def _shape(entry: VariantEntry) -> str:
+    """Encodings cost about the same, so variants that differ in nothing else share a measurement."""
+    return json.dumps(settings_of(entry.plan) | {"model.encoding": None}, sort_keys=True)
+
+
+def _time_shapes(plan: FoldPlan, shapes: set[str], pool: Pool) -> tuple[dict[str, StepTimes], list[str]]:
+    """Return the times of these model shapes, stored or else measured now, and the errors of those that failed."""
+    stored = plan.folder.step_times()
+    times = {_shape(entry): stored[entry.folder] for entry in plan.wanted if entry.folder in stored}
+    with tempfile.TemporaryDirectory() as temporary:
+        source = dataclasses.replace(plan.source, file=plan.source.file and Path(temporary, "dataset"))
+        source.share(plan.dataset)
+        jobs = {}
+        for entry in plan.wanted:
+            shape = _shape(entry)
+            if shape in shapes and shape not in times and shape not in jobs:
+                jobs[shape] = TimingJob(plan.labels[entry.folder], entry.folder, source, {shape: entry.plan}, 1, 3)
+        errors = []
+        for job, outcome in pool.run(list(jobs.values())):
+            if outcome.error:
+                errors.append(f"{job.name}: {outcome.error}")
+            else:
+                times |= median_times(outcome.value)
+    return times, errors
+
+
+def _estimate(plan: FoldPlan, entry: VariantEntry, job: RunJob, times: StepTimes | None) -> RunEstimate:
+    is_trial = job.config.skip_test
+    run = RunEstimate(
+        variant=plan.labels[entry.folder],
+        seed=None if is_trial else job.config.seed,
+        learning_rate=job.config.learning_rate if is_trial else entry.learning_rate,
+        run=str(plan.folder.path / job.run.relative_to(plan.folder.path.absolute())),
+        status="to probe" if job.probe else "finished",
+        steps=0,
+        seconds=0.0,
+    )
+    if plan.fold is not None:
+        run["fold"] = plan.fold
+    if not job.train:
+        return run
+    batch = entry.plan["batch_size"]
+    an_epoch = steps_per_epoch(len(plan.dataset.train), batch)
+    done = max(saved_steps(job.run / "checkpoints"), default=0)
+    steps = int(min(entry.plan["epochs"] * an_epoch, entry.plan["max_steps"] or math.inf)) - done
+    scored = math.ceil(steps / an_epoch) * len(plan.dataset.validation) + len(plan.dataset.test) * (not is_trial)
+    seconds = None
+    if times:
+        seconds = (steps * times.train_step_ms + scored / batch * times.inference_ms) / 1000 + _RUN_SECONDS
+    run.update(status="to resume" if done else "to train", steps=steps, seconds=seconds)
+    return run
+
+
+def _makespan(seconds: list[float], workers: int) -> float:
+    loads = [0.0] * workers
+    for each in sorted(seconds, reverse=True):
+        loads[loads.index(min(loads))] += each
+    return max(loads)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax._names import clean_name, natural_order, warn_of_twins
+from rpe_jax._names import Spellings, clean_name, find_names, merge_spellings, natural_order
 from rpe_jax._text import format_list
 
 MISSING = -1
@@ -16,7 +16,7 @@ class RawLabels(NamedTuple):
 
     Attributes:
         parts: numbers or texts, by a phrase that says where they are. The parts follow one another. A row is an
-            example's or, for a task with a target for each token, a token's or a picture's.
+            example's or, for a task with a target for each token, a token's or an image's.
         names: of the classes or of the columns, if the data gives any.
     """
 
@@ -66,7 +66,6 @@ def index_classes(raw: RawLabels, missing: tuple[str, ...] = ()) -> Labels:
     names = raw.names
     if names is None:
         names = tuple(sorted(found, key=natural_order))
-        warn_of_twins(names, "classes")
         indices = {name: index for index, name in enumerate(names)}
     else:
         indices = _indices_of_named(raw, names, found)
@@ -90,6 +89,14 @@ def _indices_of_named(raw: RawLabels, names: tuple[str, ...], found: set[str]) -
         f"{format_list(raw.parts)} has the label {wrong}, which is neither one of its {len(names)} class names nor an "
         "index of one."
     )
+
+
+def merge_classes(labels: Labels, spellings: Spellings | None) -> Labels:
+    """Return the labels with one class for all spellings of a name."""
+    counts = np.bincount(labels.values[labels.values != MISSING], minlength=len(labels.names))
+    merged = merge_spellings(dict(zip(labels.names, counts.tolist(), strict=True)), "classes", spellings)
+    names = tuple(name for name in labels.names if merged[name] == name)
+    return Labels(match_classes(Labels(labels.values, tuple(merged.values())), names, ""), names)
 
 
 def refuse_measurements(labels: Labels, where: str) -> None:
@@ -158,16 +165,15 @@ def _unnamed(count: int) -> tuple[str, ...]:
 
 def match_classes(labels: Labels, names: tuple[str, ...], where: str) -> np.ndarray:
     """Return the labels as indices of these names."""
-    present = [labels.names[index] for index in np.unique(labels.values).tolist() if index != MISSING]
-    indices = {name: index for index, name in enumerate(names)}
-    unknown = [name for name in present if name not in indices]
+    indices = find_names(labels.names, names)
+    present = np.unique(labels.values[labels.values != MISSING]).tolist()
+    unknown = [labels.names[index] for index in present if indices[index] < 0]
     if unknown:
         raise UsageError(
             f"{where} has classes that this run does not know: {format_list(map(repr, unknown))}. It was trained on "
             f"{format_list(map(repr, names), 20)}."
         )
-    lookup = np.array([*(indices.get(name, 0) for name in labels.names), MISSING], np.int32)
-    return lookup[labels.values]
+    return np.array([*indices, MISSING], np.int32)[labels.values]
 
 
 def match_columns(labels: Labels, names: tuple[str, ...], where: str) -> np.ndarray:
@@ -175,10 +181,11 @@ def match_columns(labels: Labels, names: tuple[str, ...], where: str) -> np.ndar
     count = len(names)
     if labels.names == names or (len(labels.names) == count and _unnamed(count) in (labels.names, names)):
         return labels.values
-    lacking = [name for name in names if name not in labels.names]
+    indices = find_names(names, labels.names)
+    lacking = [name for name, index in zip(names, indices, strict=True) if index < 0]
     if lacking:
         raise UsageError(
             f"{where} lacks targets that this run predicts: {format_list(map(repr, lacking))}. It has "
             f"{format_list(map(repr, labels.names), 20)}."
         )
-    return labels.values[:, [labels.names.index(name) for name in names]]
+    return labels.values[:, indices]

@@ -1,13 +1,11 @@
-"""The metrics, each a function of what a model made of every target. They equal scikit-learn's macro averages."""
+"""Metrics of what a model made of every target. They equal scikit-learn's macro averages."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-
-from rpe_jax._errors import UsageError
 
 
 class Outcomes(NamedTuple):
@@ -18,23 +16,47 @@ class Outcomes(NamedTuple):
         predictions: likewise.
         losses: of each label.
         scores: for the metrics of ranks, a probability for each class or column.
+        counts: for pixels, how many a row stands for. Its loss is then their mean.
     """
 
     labels: np.ndarray
     predictions: np.ndarray
     losses: np.ndarray
     scores: np.ndarray | None = None
+    counts: np.ndarray | None = None
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        labels, predictions, losses, scores = zip(*parts, strict=True)
-        joined_scores = None if scores[0] is None else np.concatenate(scores)
-        return cls(np.concatenate(labels), np.concatenate(predictions), np.concatenate(losses), joined_scores)
+        fields: list[Any] = [
+            None if arrays[0] is None else np.concatenate(arrays) for arrays in zip(*parts, strict=True)
+        ]
+        return cls(*fields)
+
+    def take(self, index: Any) -> Self:
+        """Return some rows or, of a regression, some columns."""
+        fields: list[Any] = [None if array is None else array[index] for array in self]
+        return type(self)(*fields)
 
     @property
     def known(self) -> np.ndarray:
         """Where there is a label."""
         return np.isfinite(self.labels) if self.labels.dtype.kind == "f" else self.labels >= 0
+
+    def count(self, chosen: np.ndarray) -> int:
+        """Return how many targets these entries stand for."""
+        return int(chosen.sum() if self.counts is None else self.counts[chosen].sum())
+
+    def tally(self, cells: np.ndarray, chosen: np.ndarray, size: int) -> np.ndarray:
+        """Count the targets of the chosen rows by their cells, which are numbered below `size`."""
+        weights = None if self.counts is None else self.counts[chosen]
+        return np.bincount(cells[chosen], weights, size).astype(np.int64)
+
+    def mean(self, values: np.ndarray) -> float:
+        """Average a value for each entry over the known targets."""
+        known = self.known
+        if self.counts is None:
+            return _mean(values[known])
+        return float(values[known] @ self.counts[known] / self.count(known)) if self.count(known) else math.nan
 
     def columns(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield the known labels and their predictions, for each column that has any."""
@@ -53,6 +75,7 @@ class Metric:
     higher_is_better: bool
     is_share: bool = False
     needs_scores: bool = False
+    balances_classes: bool = False
 
     @property
     def scale(self) -> int:
@@ -75,20 +98,12 @@ class Metric:
         return value if self.higher_is_better else -value
 
 
-def choose_metric(name: str | None, offered: Sequence[Metric], task: str) -> Metric:
-    """Return the named one of a task's metrics, by default its first."""
-    for metric in offered:
-        if name in (None, metric.name):
-            return metric
-    raise UsageError(f"{task} has no metric {name!r}. Choose from: {', '.join(each.name for each in offered)}.")
-
-
 def _mean(values: Sequence[float] | np.ndarray) -> float:
     return float(np.mean(values, dtype=np.float64)) if len(values) else math.nan
 
 
 def _loss(outcomes: Outcomes) -> float:
-    return _mean(outcomes.losses[outcomes.known])
+    return outcomes.mean(outcomes.losses)
 
 
 def _perplexity(outcomes: Outcomes) -> float:
@@ -97,36 +112,42 @@ def _perplexity(outcomes: Outcomes) -> float:
 
 
 def _accuracy(outcomes: Outcomes) -> float:
-    return _mean((outcomes.labels == outcomes.predictions)[outcomes.known])
+    return outcomes.mean(outcomes.labels == outcomes.predictions)
 
 
-class _ClassCounts(NamedTuple):
+class ClassCounts(NamedTuple):
+    """For each class, the targets that have it, those for which it was chosen, and those with both."""
+
     true: np.ndarray
     chosen: np.ndarray
     right: np.ndarray
 
+    @classmethod
+    def of(cls, outcomes: Outcomes, classes: int = 1) -> Self:
+        labels, predictions = outcomes.labels, outcomes.predictions
+        known = outcomes.known
+        classes = max(classes, labels.max(initial=0) + 1, predictions.max(initial=0) + 1)
+        return cls(
+            true=outcomes.tally(labels, known, classes),
+            chosen=outcomes.tally(predictions, known & (predictions >= 0), classes),
+            right=outcomes.tally(labels, known & (labels == predictions), classes),
+        )
 
-def _class_counts(outcomes: Outcomes) -> _ClassCounts:
-    labels = outcomes.labels[outcomes.known]
-    predictions = outcomes.predictions[outcomes.known]
-    classes = max(labels.max(initial=0), predictions.max(initial=0)) + 1
-    return _ClassCounts(
-        true=np.bincount(labels, minlength=classes),
-        chosen=np.bincount(predictions[predictions >= 0], minlength=classes),
-        right=np.bincount(labels[labels == predictions], minlength=classes),
-    )
+    @property
+    def unions(self) -> np.ndarray:
+        return self.true + self.chosen - self.right
 
 
 def _balanced_accuracy(outcomes: Outcomes) -> float:
-    counts = _class_counts(outcomes)
+    counts = ClassCounts.of(outcomes)
     present = counts.true > 0
     return _mean(counts.right[present] / counts.true[present])
 
 
 def _mean_iou(outcomes: Outcomes) -> float:
-    counts = _class_counts(outcomes)
-    unions = counts.true + counts.chosen - counts.right
-    return _mean(counts.right[unions > 0] / unions[unions > 0])
+    counts = ClassCounts.of(outcomes)
+    present = counts.unions > 0
+    return _mean(counts.right[present] / counts.unions[present])
 
 
 def _f1(outcomes: Outcomes) -> float:
@@ -138,23 +159,12 @@ def _f1(outcomes: Outcomes) -> float:
 
 
 class Ranking(NamedTuple):
-    """For one class or column: the true and the false positives as the threshold falls past each distinct score."""
+    """The curves of one class or column, as the threshold falls past each distinct score."""
 
     column: int
-    true: np.ndarray
-    false: np.ndarray
-
-    @property
-    def recall(self) -> np.ndarray:
-        return self.true / self.true[-1]
-
-    @property
-    def precision(self) -> np.ndarray:
-        return self.true / (self.true + self.false)
-
-    @property
-    def false_positive_rate(self) -> np.ndarray:
-        return self.false / self.false[-1]
+    recall: np.ndarray
+    precision: np.ndarray
+    false_positive_rate: np.ndarray
 
 
 def rankings(outcomes: Outcomes) -> Iterator[Ranking]:
@@ -175,7 +185,8 @@ def rankings(outcomes: Outcomes) -> Iterator[Ranking]:
         order = np.argsort(-scores)
         last_of_ties = np.flatnonzero(np.append(np.diff(scores[order]), 1))
         true = np.cumsum(positive[order])[last_of_ties]
-        yield Ranking(column, true, last_of_ties + 1 - true)
+        false = last_of_ties + 1 - true
+        yield Ranking(column, true / true[-1], true / (true + false), false / false[-1])
 
 
 def _auroc(outcomes: Outcomes) -> float:
@@ -201,9 +212,11 @@ def _r2(outcomes: Outcomes) -> float:
 
 
 ACCURACY = Metric("accuracy", "accuracy", _accuracy, higher_is_better=True, is_share=True)
-BALANCED_ACCURACY = Metric("balanced_accuracy", "balanced accuracy", _balanced_accuracy, True, is_share=True)
-AUROC = Metric("auroc", "AUROC", _auroc, higher_is_better=True, is_share=True, needs_scores=True)
-AUPRC = Metric("auprc", "AUPRC", _auprc, higher_is_better=True, is_share=True, needs_scores=True)
+BALANCED_ACCURACY = Metric(
+    "balanced_accuracy", "balanced accuracy", _balanced_accuracy, True, is_share=True, balances_classes=True
+)
+AUROC = Metric("auroc", "AUROC", _auroc, True, is_share=True, needs_scores=True, balances_classes=True)
+AUPRC = Metric("auprc", "AUPRC", _auprc, True, is_share=True, needs_scores=True, balances_classes=True)
 F1 = Metric("f1", "F1", _f1, higher_is_better=True, is_share=True)
 MEAN_IOU = Metric("mean_iou", "mean IoU", _mean_iou, higher_is_better=True, is_share=True)
 LOSS = Metric("loss", "loss", _loss, higher_is_better=False)

@@ -1,6 +1,7 @@
 """The tasks whose targets are numbers. The model predicts them standardised, and results are in the user's units."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,15 +10,15 @@ import numpy as np
 from jaxtyping import Array
 
 from rpe_jax._errors import UsageError
-from rpe_jax.tasks import pictures
 from rpe_jax.tasks.labels import Labels, RawLabels, as_numbers, column_names, read_columns
 from rpe_jax.tasks.metrics import MAE, R2, RMSE, Outcomes
-from rpe_jax.tasks.task import LossOptions, Task, without_padding, wrong_labels
+from rpe_jax.tasks.plots import plot_numbers
+from rpe_jax.tasks.task import LinearModel, LossOptions, Task, without_padding, wrong_labels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_KNEE = 0.1  # the error, in standard deviations, at which the loss turns from a parabola into the absolute error
+_HUBER_DELTA = 0.1  # the error, in standard deviations, at which the loss changes from a parabola to the absolute error
 _STRATA = 10
 
 
@@ -72,21 +73,18 @@ class NumberTask(Task):
 
     def losses(self, outputs: Array, targets: Array) -> Array:
         errors = jnp.abs(outputs - jnp.nan_to_num(targets))
-        return jnp.where(errors < _KNEE, errors**2 / (2 * _KNEE), errors - _KNEE / 2)
+        return jnp.where(errors < _HUBER_DELTA, errors**2 / (2 * _HUBER_DELTA), errors - _HUBER_DELTA / 2)
 
     def running_values(self, outputs: Array, targets: Array) -> Array:
-        return jnp.abs(outputs - jnp.nan_to_num(targets)) * np.array(self.std, np.float32, ndmin=outputs.ndim)
+        return jnp.abs(outputs - jnp.nan_to_num(targets)) * jnp.array(self.std, jnp.float32, ndmin=outputs.ndim)
 
     def outcomes(self, summary: np.ndarray, labels: np.ndarray) -> Outcomes:
-        return self._outcomes(self._values(summary), labels)
-
-    def _values(self, outputs: np.ndarray) -> np.ndarray:
-        finite = np.where(np.isfinite(outputs), outputs, np.nan)
-        return self._rows(finite).astype(np.float64) * self.std + self.mean
+        finite = np.where(np.isfinite(summary), summary, np.nan)
+        return self._outcomes(self.expectation(self._rows(finite)), labels)
 
     def _outcomes(self, predictions: np.ndarray, labels: np.ndarray) -> Outcomes:
         errors = np.abs(predictions - self._rows(labels)) / self.std
-        losses = np.where(errors < _KNEE, errors**2 / (2 * _KNEE), errors - _KNEE / 2)
+        losses = np.where(errors < _HUBER_DELTA, errors**2 / (2 * _HUBER_DELTA), errors - _HUBER_DELTA / 2)
         return Outcomes(self._rows(labels), predictions, losses)
 
     def constant(self, labels: np.ndarray) -> tuple[float, ...]:
@@ -99,15 +97,18 @@ class NumberTask(Task):
         std = np.array(self.std, np.float32, ndmin=outputs.ndim)
         return outputs * std + np.array(self.mean, np.float32, ndmin=outputs.ndim)
 
+    def expectation(self, output: np.ndarray) -> np.ndarray:
+        return output.astype(np.float64) * self.std + self.mean
+
+    def from_expectation(self, mean: np.ndarray) -> np.ndarray:
+        return (mean - self.mean) / self.std
+
     def details(self, outcomes: Outcomes) -> dict[str, Any]:
-        by_target = {}
-        for column, name in enumerate(self.names):
-            alone = Outcomes(*(array[:, [column]] for array in outcomes[:3]))
-            by_target[name] = self.score(alone)
+        by_target = {name: self.score(outcomes.take(np.s_[:, [column]])) for column, name in enumerate(self.names)}
         return {"per_target_metrics": by_target}
 
     def draw(self, outcomes: Outcomes, title: str) -> "Figure":
-        return pictures.numbers_picture(outcomes, self.names, title)
+        return plot_numbers(outcomes, self.names, title)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,7 +119,7 @@ class Regression(NumberTask):
     def read_labels(cls, raw: RawLabels) -> Labels:
         values, names = read_columns(raw)
         if len(names) == 1:
-            return Labels(values[:, 0], names)
+            values = values[:, 0]
         return Labels(values, names)
 
     def checked_labels(self, labels: np.ndarray, mask: np.ndarray | None, where: str) -> np.ndarray:
@@ -132,13 +133,33 @@ class Regression(NumberTask):
         return ranks * max(1, min(_STRATA, len(ranks) // _STRATA)) // max(1, len(ranks))
 
     def describe(self, output: np.ndarray) -> dict[str, Any]:
-        values = self._values(output)[0].tolist()
-        return {"value": values[0] if len(values) == 1 else values}
+        values = self.expectation(output).tolist()
+        if len(values) == 1:
+            return {"value": values[0]}
+        return {"value": values, "values": dict(zip(self.names, values, strict=True))}
+
+    def prediction_columns(self, outcomes: Outcomes, examples: np.ndarray) -> dict[str, list[Any]]:
+        labels, predictions, *_ = outcomes.take(np.argsort(examples))
+        columns = {}
+        for column, name in enumerate(self.names):
+            suffix = f" of {name}" if len(self.names) > 1 else ""
+            columns[f"target{suffix}"] = [None if math.isnan(each) else each for each in labels[:, column].tolist()]
+            columns[f"prediction{suffix}"] = predictions[:, column].tolist()
+        return columns
+
+    def fit_linear(self, features: np.ndarray, labels: np.ndarray, penalty: float) -> LinearModel:
+        from sklearn.linear_model import Ridge
+
+        models = []
+        for targets in self.targets(labels).T:
+            known = np.isfinite(targets)
+            models.append(Ridge(alpha=penalty).fit(features[known], targets[known]))
+        return lambda new: np.stack([model.predict(new) for model in models], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenRegression(NumberTask):
-    """A number for each token, or for each patch of a picture."""
+    """A number for each token, or for each patch of an image."""
 
     per_token = True
 
@@ -153,4 +174,4 @@ class TokenRegression(NumberTask):
         return self._as_numbers(without_padding(labels.astype(np.float64), mask, np.nan), where)
 
     def describe(self, output: np.ndarray) -> dict[str, Any]:
-        return {"value": self._values(output)[:, 0].tolist()}
+        return {"value": self.expectation(output)[:, 0].tolist()}

@@ -6,8 +6,7 @@ import jax
 import numpy as np
 
 from rpe_jax.functional import Positions, apply_basis
-from rpe_jax.testing.observation import MASKED, Inputs, Outputs, compiled, distance, has_values
-from rpe_jax.testing.probe import Probe, disturbed, leaf_names
+from rpe_jax.testing.probe import MASKED, Inputs, Outputs, Probe, compiled, distance, disturbed, has_values, leaf_names
 from rpe_jax.testing.report import Check, judged, passed, skipped
 
 ROUNDING = 1e-4  # float32 leaves about 1e-6, and a fault 1e-2 or more
@@ -116,7 +115,7 @@ def key_cache(probe: Probe) -> Check:
         distance(after, before),
         ROUNDING,
         "Later tokens do not change the results of earlier ones, so cached keys stay valid.",
-        "A token's result depends on the other tokens in the call, so key caches and cross-attention go wrong. "
+        "A token's result depends on the other tokens in the call, so KV caches and cross-attention go wrong. "
         "Do not centre or scale positions by their own mean or range; make the scale an option.",
     )
 
@@ -173,7 +172,7 @@ def _why_dead(after: Outputs, before: Outputs) -> str:
         return "gives NaN or infinity at some values."
     if distance(after.q, before.q) > 10 * ROUNDING:
         return (
-            "turns queries and keys alike, and cancels in their product. That is what a P after the rotation does: "
+            "rotates queries and keys alike, and cancels in their product. That is what a P after the rotation does: "
             "apply P first."
         )
     if distance(np.maximum(after.bias, MASKED), before.bias) > 10 * ROUNDING:

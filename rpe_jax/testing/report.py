@@ -17,9 +17,9 @@ class Check:
         name: the check's name.
         status: "passed", "failed" or "skipped".
         message: what was found, with the likely cause of a failure or the reason for a skip.
-        measured: the check's figure, if it has one.
-        tolerance: the bound on that figure. None if the figure is only reported.
-        at_least: whether the figure must exceed the bound, as an effect must, rather than stay within it.
+        measured: the check's measurement, if it has one.
+        tolerance: the bound on that measurement. None if it is only reported.
+        at_least: whether the measurement must exceed the bound, as an effect must, rather than stay within it.
     """
 
     name: str = ""
@@ -30,12 +30,12 @@ class Check:
     at_least: bool = False
 
     def __str__(self) -> str:
-        figure = "" if self.measured is None else f"{self.measured:.1e}"
+        result = "" if self.measured is None else f"{self.measured:.1e}"
         if self.tolerance is not None:
-            figure += f" (at {'least' if self.at_least else 'most'} {self.tolerance:.0e})"
+            result += f" (at {'least' if self.at_least else 'most'} {self.tolerance:.0e})"
         status = self.status.upper() if self.status == "failed" else self.status
         lines = textwrap.wrap(self.message, 110, initial_indent=" " * 9, subsequent_indent=" " * 9)
-        return "\n".join([f"{status:<9}{self.name:<16}{figure}".rstrip(), *lines])
+        return "\n".join([f"{status:<9}{self.name:<16}{result}".rstrip(), *lines])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class Report:
             raise AssertionError("\n".join([f"{self.encoding} fails with {self.dims}:", *map(str, self.failures)]))
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain JSON values. A figure that is not finite becomes None."""
+        """The report as plain JSON values. A measurement that is not finite becomes None."""
         checks = [dataclasses.asdict(check) for check in self.checks]
         for check in checks:
             if check["measured"] is not None and not math.isfinite(check["measured"]):
@@ -99,7 +99,7 @@ def skipped(reason: str) -> Check:
 
 
 def judged(measured: float, tolerance: float, good: str, bad: str, *, at_least: bool = False) -> Check:
-    """Pass or fail on a figure. NaN fails."""
+    """Pass or fail on a measurement. NaN fails."""
     ok = measured >= tolerance if at_least else measured <= tolerance
     return Check(
         status="passed" if ok else "failed",

@@ -15,7 +15,7 @@ from benchmarks.workload import random_dataset
 from rpe_jax.cli.entry import run_command
 from rpe_jax.data import load_dataset
 from rpe_jax.engine.devices import make_mesh
-from rpe_jax.engine.timing import time_interleaved
+from rpe_jax.engine.epochs import time_interleaved
 from rpe_jax.training import ExperimentConfig
 from rpe_jax.training.options import presets
 from rpe_jax.training.options.resolution import make_plan
@@ -40,8 +40,7 @@ def test_flops_of_the_reference_model_equal_a_count_by_hand():
     last = tokens * 2 * width**2 + 10 * width**2 + 2 * tokens * width
     forward = 2 * 128 * (stem + 3 * block + last + width * 10)
     # The pixels need no gradient, so the stem has one backward product where the others have two.
-    frequencies = 2 * (7 * tokens + 1) * width // 2  # their gradient sums over each layer's queries and keys
-    assert model_flops(dataset.train, plan) == (3 * forward - 2 * 128 * stem + frequencies, forward)
+    assert model_flops(dataset.train, plan) == (3 * forward - 2 * 128 * stem, forward)
 
 
 def test_a_loop_counts_once_for_each_turn():

@@ -27,4 +27,5 @@ def test_a_corpus_is_written_read_and_trained_on(capsys):
     assert run_command("corpus", corpus.Arguments, corpus.run, words) == 0
     (row,) = json.loads(capsys.readouterr().out)
     assert row["megabytes"] == 1
+    assert {"encoding_seconds", "opening_seconds", "fingerprint_seconds"} < row.keys()
     assert row["peak_bytes"] > 10**8

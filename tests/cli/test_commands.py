@@ -28,7 +28,9 @@ def test_evaluate_repeats_the_runs_scores_and_takes_other_sizes(tiny, tmp_path, 
     assert (resized["resolution"], resized["test_examples"]) == ([16, 4], stored["test_examples"])
     assert resized["test_loss"] != stored["test_loss"]
     assert main(command) == 0
-    assert f"{stored['test_accuracy']:.2%} of 23 examples" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"{stored['test_accuracy']:.2%} of 23 examples" in printed
+    assert "Confusion matrix" in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
     picture.unlink()
     assert contents(run) == before

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from rpe_jax.cli import compare, main
+from rpe_jax.cli import main, study
 from rpe_jax.cli.entry import _parse
 from rpe_jax.study import StudyConfig
-from rpe_jax.study.execution import worker
+from rpe_jax.study.execution import pool
 from tests.data.files import write_mnist
 from tests.study.made_up import TINY
 
@@ -24,7 +24,7 @@ class Nothing(rpe_jax.Encoding):
 def command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    monkeypatch.setattr("rpe_jax.study.reporting.plots.figure_makers", lambda *_: {})  # tests/study draws them
+    monkeypatch.setattr("rpe_jax.study.reporting.plots.draw", lambda *_: None)  # tests/study draws them
     write_mnist(tmp_path / "data/mnist", train=100, size=(8, 8))
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in TINY.items()]
     return ["compare", "--data=mnist", "--data-dir=data", "--out=study", "--max-steps=3", "--workers=1", *flags]
@@ -49,7 +49,7 @@ def test_a_study_with_a_sweep_probes_tensorboard_and_an_encoding_of_ones_own(com
     ] * 2
     assert all(b"train/loss" in next(run.glob("tensorboard/*")).read_bytes() for run in tmp_path.glob("study/runs/*/*"))
 
-    monkeypatch.setattr(worker.Worker, "__init__", lambda *_: pytest.fail("Nothing is new, so no worker should start."))
+    monkeypatch.setattr(pool.Worker, "__init__", lambda *_: pytest.fail("Nothing is new, so no worker should start."))
     assert main([*command, "--probes"]) == 0
     assert json.loads(capfd.readouterr().out) == summary
     assert main([*command, "--seeds=2", "--dry-run"]) == 0
@@ -69,14 +69,22 @@ def test_a_dry_run_writes_nothing_and_a_failed_run_sets_the_status(command, tmp_
 
 def test_flags_beat_the_file_even_where_they_repeat_a_default(tmp_path):
     (path := tmp_path / "a.toml").write_text("preset='reference'\nseeds=9\nprobes=true\ndepth=2\nencodings=['rope']")
-    arguments = _parse("", compare.Arguments, [str(path), "--preset=default", "--seeds=3", "--no-probes"], {})
-    config = compare.study_config(arguments)
+    arguments = _parse("", study.CompareArguments, [str(path), "--preset=default", "--seeds=3", "--no-probes"], {})
+    config = study.study_config(arguments)
     assert (config.preset, config.seeds, config.probes, config.depth, config.timing) == ("default", 3, False, 2, True)
 
 
 def test_a_file_without_flags_is_read_whole(tmp_path):
     lists = "encodings=['rope']\narchitectures=['vit']\nlearning_rates=[0.1, 0.2]\n"
     (path := tmp_path / "a.toml").write_text(lists + "[[variants]]\nlabel='deep'\nencoding='cayley'\ndepth=8")
-    config = compare.study_config(_parse("", compare.Arguments, [str(path)], {}))
+    config = study.study_config(_parse("", study.CompareArguments, [str(path)], {}))
     assert config == StudyConfig.from_toml(path)
     assert [(v.encoding, v.options) for v in config.all_variants()] == [("rope", {}), ("cayley", {"depth": 8})]
+
+
+def test_devices_is_taken_if_it_is_what_each_run_gets(command, capsys, monkeypatch):
+    monkeypatch.setattr(study, "dry_run", lambda config: {})
+    command += ["--encodings", "none", "--dry-run", "--json"]
+    assert main([*command, "--devices=1"]) == 0
+    assert main([*command, "--devices=2"]) == 2
+    assert "--workers" in capsys.readouterr().err

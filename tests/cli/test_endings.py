@@ -49,6 +49,27 @@ def test_an_error_is_one_line(error, status, message, capsys):
     assert message in line
 
 
+def test_a_command_called_from_a_program_leaves_its_hook_for_lost_exceptions():
+    hook = sys.unraisablehook
+    assert main(["list"]) == 0
+    assert sys.unraisablehook is hook
+
+
+@pytest.mark.parametrize(("message", "shown"), [("Event loop is closed", False), ("Another fault", True)])
+def test_reads_that_end_after_the_command_are_quiet(message, shown):
+    program = f"""
+from rpe_jax.cli import main
+class Read:
+    def __del__(self):
+        raise RuntimeError({message!r})
+main()
+Read()
+"""
+    with python("-c", program, "--version") as child:
+        _, errors = child.communicate(timeout=60)
+    assert (message in errors) == shown
+
+
 def test_a_fault_of_ours_keeps_its_traceback():
     with pytest.raises(ZeroDivisionError):
         ending_of(lambda: 1 / 0)
@@ -71,9 +92,13 @@ def test_a_name_that_standard_output_lacks(monkeypatch, capsys):
 
 DAMAGE = {
     "metrics.jsonl": ["[]", "3", '{"step": "x"}', '{"step": 1, "loss_curve": [1]}'],
-    "result.json": ["[]", '{"format_version": 1, "test_accuracy": []}'],
-    "config.json": ["[]", '{"format_version": 1, "model": 3}'],
-    "probes/probes.json": ["[]", '{"scores": []}', '{"scores": {"a": []}, "skipped": 3}'],
+    "result.json": ["[]", '{"format_version": 1, "test_accuracy": []}', '{"format_version": 2, "steps": 4}'],
+    "config.json": ["[]", '{"format_version": 1, "model": 3}', '{"format_version": 2, "model": 3}'],
+    "probes/probes.json": [
+        "[]",
+        '{"format_version": 1, "scores": []}',
+        '{"format_version": 1, "scores": {}, "skipped": 3}',
+    ],
 }
 
 
@@ -115,7 +140,7 @@ def test_a_damaged_checkpoint_is_one_message(tiny, tmp_path):
 @pytest.mark.parametrize("delay", [0.0, 0.1, 0.3, 0.6, 1.0, 2.0])
 def test_ctrl_c_during_the_start_exits_quietly(delay, tiny, tmp_path):
     start = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    start += "from rpe_jax.cli import interrupts, main; interrupts.own_the_process(); "
+    start += "from rpe_jax.cli import entry, main; entry.prepare_process(); "
     start += "print('jax' in sys.modules, flush=True); sys.exit(main())"
     with python("-c", start, *tiny.command(tmp_path / "run", epochs=100_000)) as child:
         assert child.stdout.readline() == "False\n"

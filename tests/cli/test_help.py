@@ -11,7 +11,7 @@ from rpe_jax.training import ExperimentConfig, make_plan
 
 
 def arguments_of(command):
-    return importlib.import_module(f"rpe_jax.cli.{COMMANDS[command][0]}").Arguments
+    return getattr(importlib.import_module(f"rpe_jax.cli.{COMMANDS[command][0]}"), f"{command.title()}Arguments")
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_the_groups_hold_every_flag_of_train_and_nothing_unknown():
     grouped = [name for names in GROUPS.values() for name in names.split()]
     known = {field.name for command in COMMANDS for field in dataclasses.fields(arguments_of(command))}
     assert len(grouped) == len(set(grouped))
-    assert {field.name for field in dataclasses.fields(train.Arguments)} <= set(grouped) <= known
+    assert {field.name for field in dataclasses.fields(train.TrainArguments)} <= set(grouped) <= known
 
 
 def test_the_defaults_shown_are_those_of_a_run(tiny, help_of):

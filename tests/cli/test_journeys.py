@@ -39,7 +39,7 @@ def test_a_folder_is_compared_reported_scored_and_used(command, tmp_path):
     study = ["--data=pets", "--encodings=rope", "--seeds=1", "--epochs=4", "--patch-size=4", "--no-timing"]
     command("compare", *study, *FLAGS, "--out=study")
     report = command("report", "study", "--json")
-    assert (report["dataset"], report["variants"][0]["mean_accuracy"]) == ("pets", 1)
+    assert (report["dataset"], report["variants"][0]["mean"]) == ("pets", 1)
 
     (run,) = tmp_path.glob("study/runs/*/seed0")
     assert command("evaluate", run, "--json")["confusion_matrix"] == [[4, 0], [0, 4]]
@@ -97,7 +97,7 @@ def test_clinical_records_are_compared_scored_and_labelled(command, tmp_path):
     assert {int(row["example"]): int(row["label"]) for row in rows} == outcomes
     (alone,) = command("predict", run, "new/2004.txt", "--json")
     assert alone["probabilities"] == pytest.approx(rows[4]["probabilities"], abs=1e-5)
-    assert "have no label" in command("evaluate", run, "--data=new", status=2)
+    assert "name it with --labels" in command("evaluate", run, "--data=new", status=2)
     assert command("evaluate", run, "--data=new", "--labels=new.txt", "--json")["test_metrics"]["auroc"] == 1
 
 

@@ -11,7 +11,7 @@ from tests.study.made_up import write_study
 
 @pytest.fixture
 def study(tmp_path, monkeypatch):
-    monkeypatch.setattr("rpe_jax.study.reporting.plots.figure_makers", lambda *_: {})  # tests/study draws them
+    monkeypatch.setattr("rpe_jax.study.reporting.plots.draw", lambda *_: None)  # tests/study draws them
     write_study(
         tmp_path / "study", [[0.5], [0.75]], encodings=["rope"], variants=[Variant("none", label="[/b] \x1b é")]
     )
@@ -36,7 +36,7 @@ def test_a_narrow_ascii_terminal_gets_whole_cells(study, monkeypatch):
 def test_json_has_null_for_the_interval_of_one_seed(study, capsys):
     assert main(["report", str(study), "--json", "--baseline", "none"]) == 0
     row = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["variants"][1]
-    keys = ("encoding", "architecture", "mean_accuracy", "difference", "difference_interval")
+    keys = ("encoding", "architecture", "mean", "difference", "difference_interval")
     assert [row[key] for key in keys] == ["rope", "vit", 0.5, -0.25, None]
 
 

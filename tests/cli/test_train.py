@@ -17,7 +17,6 @@ from rpe_jax.engine.batches import epoch_rows
 from rpe_jax.engine.devices import make_mesh
 from rpe_jax.tasks import METRICS
 from rpe_jax.training import load_model
-from rpe_jax.training.run import experiment
 from rpe_jax.training.run.building import build_evaluator, build_model
 from rpe_jax.training.run.checkpoints import load_checkpoint
 from rpe_jax.training.run.folder import RunFolder
@@ -50,7 +49,9 @@ def titles(monkeypatch, tmp_path):
     """Work in an empty folder, and note each picture's title instead of drawing it."""
     monkeypatch.chdir(tmp_path)
     drawn = []
-    monkeypatch.setattr(experiment, "draw_curves", lambda rows, title, metric, smoothed: drawn.append(title))
+    monkeypatch.setattr(
+        "rpe_jax.training.run.results.draw_curves", lambda rows, title, metric, **_: drawn.append(title)
+    )
     return drawn
 
 
@@ -183,7 +184,7 @@ def test_the_fallback_is_named_everywhere_and_never_replaces_a_choice(tiny, tmp_
         ({"encoding": "none", "position_shift": 1}, "never reads the positions"),
         ({"encoding": "learned", "share_encoding": True}, "acts in no layer"),
         ({"encoding": "alibi", "rotary_defaults": "base=100"}, "has no rotation"),
-        ({"data": "notes"}, "has no pictures"),
+        ({"data": "notes"}, "has no images. Most of its files have no ending"),
         ({"data_dir": "nowhere"}, "does not exist"),
         ({"num_processes": 2}, "go together"),
         ({"data_dir": "cut"}, "train-images"),

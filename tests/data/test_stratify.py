@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rpe_jax._errors import UsageError
-from rpe_jax.data.stratify import hold_out
+from rpe_jax.data.splitting import hold_out
 
 
 @pytest.mark.slow

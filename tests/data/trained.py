@@ -1,17 +1,16 @@
 """What a stored run would know of a data set, without any training."""
 
-import dataclasses
 import json
 
-from rpe_jax.data import DataOptions, DataRecord, Schema, TrainedData, complete_schema
+from rpe_jax.data import TEXT, DataOptions, DataRecord, Schema, TrainedData, complete_schema
 from rpe_jax.data.formats import open_reader
 from rpe_jax.data.schema import Request
 
 
 def trained_on(data, validation_fraction=0.1):
-    stored = json.loads(json.dumps(dataclasses.asdict(complete_schema(data, depth=False))))
-    coords = None if data.train.positions is None else data.train.positions.shape[-1]
-    return TrainedData(DataRecord.of(data, validation_fraction), Schema(**stored), coords, False)
+    stored = json.loads(json.dumps(complete_schema(data, depth_channel=False).to_json()))
+    seen = None if data.train.kind is TEXT else data._seen_hashes
+    return TrainedData(DataRecord.of(data, validation_fraction), Schema.from_json(stored), seen)
 
 
 def read_raw(path, **options):

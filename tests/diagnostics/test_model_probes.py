@@ -85,7 +85,7 @@ def test_rescaled_coordinates_cover_the_trained_range():
 
 def test_tables_are_interpolated_or_the_probe_says_why_not():
     larger = Change(resolution=(8, 6), rescaled=True)
-    first, later, _ = build("learned+rope").rescaled()._place((1, 8, 6, 1), None, None)
+    first, later, _ = build("learned+rope").rescaled().place((1, 8, 6, 1), None, None)
     assert (first.grid, first.values[-1].tolist(), later.values[-1].tolist()) == ((4, 3), [2, 3], [2, 1.25])
     assert probed_model(build("learned"), IMAGES, 0, 1).admit(larger) == Change(resolution=(8, 6))
     for encoding, change, reason in [

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tests.compilation import ALWAYS_OPTIMISED
+
 KEY = jax.random.key(0)
 
 
@@ -19,6 +21,8 @@ def random_params(init, dims):
 
 def compiled(function, *arguments):
     """Call under `jit`, without the optimisations that take longer than these small computations."""
+    if ALWAYS_OPTIMISED:
+        return jax.jit(function)(*arguments)
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*arguments)
 
 

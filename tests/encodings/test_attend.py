@@ -15,7 +15,7 @@ from rpe_jax.functional.attention import tiling
 from tests.encodings.hooks import assert_close, normal, random_params
 from tests.functional import oracles
 
-both = pytest.mark.parametrize("implementation", ["plain", "tiled"])
+each_back_end = pytest.mark.parametrize("implementation", ["plain", "tiled", "native"])
 GRID = (4, 5)
 REAL = np.random.default_rng(0).random((2, 23)) < 0.7
 SEGMENTS = np.sort(np.random.default_rng(0).integers(3, size=(2, 23)))
@@ -25,7 +25,7 @@ SEGMENTS = np.sort(np.random.default_rng(0).integers(3, size=(2, 23)))
 def small_tiles(monkeypatch):
     """Tiles of up to 8 tokens a side, and of 4 with a bias, whatever cores the machine has."""
     monkeypatch.setattr(tiling, "CPU_SIDE", 8)
-    monkeypatch.setattr(tiling, "_spare_cores", lambda: 1)
+    monkeypatch.setattr(tiling, "spare_cores", lambda: 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,7 +149,7 @@ def test_masks_alone_and_combined(queries, options):
     assert_equals_textbook(enc, problem(enc, queries, prefixes=(0, 0), kv_heads=1), **options)
 
 
-@both
+@each_back_end
 @pytest.mark.parametrize("batch", [(), (3, 1, 2), (0,)])
 def test_any_batch_axes_against_numpy(implementation, batch):
     enc = rpe_jax.encoding("rope-mixed")
@@ -162,7 +162,7 @@ def test_any_batch_axes_against_numpy(implementation, batch):
 
 
 @pytest.mark.slow
-@both
+@each_back_end
 @pytest.mark.parametrize("window", [None, 3])
 def test_decoding_with_a_cache_equals_the_whole_pass(implementation, window):
     enc, params, q, k, v, times = line("cayley+alibi")
@@ -180,7 +180,7 @@ def test_decoding_with_a_cache_equals_the_whole_pass(implementation, window):
     assert_close(steps.swapaxes(0, 1), jax.jit(attend)(q, k, v, times))
 
 
-@both
+@each_back_end
 def test_nan_at_a_masked_key_changes_nothing_and_no_key_gives_zeros(implementation):
     enc, params, q, k, v, times = line("rope-mixed+alibi")
     real = np.stack([np.arange(11) % 3 > 0, np.zeros(11, bool)])
@@ -232,7 +232,7 @@ def test_tiles_take_every_transformation(transform):
 
 
 @pytest.mark.slow
-@both
+@each_back_end
 def test_each_example_can_have_its_own_offset_under_vmap(implementation):
     enc, params, q, k, v, times = line("rope")
 
@@ -246,10 +246,10 @@ def test_each_example_can_have_its_own_offset_under_vmap(implementation):
 
 
 @pytest.mark.slow
-@both
+@each_back_end
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
 def test_a_batch_can_be_split_among_devices(implementation, manual):
-    enc, params, q, k, v, times = line("rope-mixed+t5")
+    enc, params, q, k, v, times = line("rope-mixed+distance" if implementation == "native" else "rope-mixed+t5")
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))
 
     def attend(params, arrays):
@@ -268,7 +268,7 @@ def test_a_batch_can_be_split_among_devices(implementation, manual):
     chex.assert_trees_all_close(*jax.device_get((found, expected)), atol=1e-4)
 
 
-@both
+@pytest.mark.parametrize("implementation", ["plain", "tiled", None])
 @pytest.mark.parametrize(("spec", "mapped"), [("none", False), ("rope+alibi", True)])
 def test_it_exports_for_any_batch_size(implementation, spec, mapped):
     enc, params, q, k, v, times = line(spec)  # jaxtyping cannot check a hook's call with a symbolic size
@@ -282,7 +282,7 @@ def test_it_exports_for_any_batch_size(implementation, spec, mapped):
     assert_close(exported.call(q, k, v), function(q, k, v))
 
 
-@both
+@each_back_end
 def test_bfloat16_errs_only_by_rounding_far_from_the_origin(implementation):
     enc, params, *arrays, times = line("rope+alibi")
     half = [x.astype(jnp.bfloat16) for x in arrays]
@@ -312,6 +312,7 @@ def test_hidden_tiles_are_skipped(options, tiles, monkeypatch):
 @pytest.mark.parametrize("spec", ["cayley", "alibi", "t5", "shaw", "relative-bias"])
 def test_by_default_memory_is_linear_in_the_tokens(spec, monkeypatch):
     monkeypatch.undo()
+    monkeypatch.setenv("CXX", "")  # XLA does not count the kernel's memory
     enc = rpe_jax.encoding(spec)
 
     def memory(tokens):

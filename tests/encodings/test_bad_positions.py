@@ -68,7 +68,7 @@ def test_only_the_tables_need_whole_numbers():
         ("golden-gate(still=0.9)", Dims(1, 4), "still"),
         ("rope(wavelengths=(1,9))", Dims(1, 4, coords=2), "room for only one"),
         ("rope(wavelengths=(1,9))", Dims(1, 4, coords=3), "heads at least 12 wide"),
-        ("rope(scaling=ntk,factor=2)", Dims(1, 2), "only one speed"),
+        ("rope(scaling=ntk,factor=2)", Dims(1, 2), "only one frequency"),
         ("rope(scaling=linear,factor=(2,3))", Dims(1, 8), "each of 1 coordinates"),
     ],
 )
@@ -82,3 +82,25 @@ def test_sizes_that_do_not_fit_are_refused_at_the_start(spec, dims, message):
 def test_positions_with_too_few_coordinates_are_refused(name):
     with pytest.raises(UsageError, match="1 coordinates"):
         jax.eval_shape(by_token(name), np.zeros(4))
+
+
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize("tokens", [6, 64, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("spec", "fault"), [("t5", 0.5), ("shaw", 0.5), ("relative-bias", 0.5), ("alibi", np.inf)])
+def test_the_optimised_program_keeps_the_nan_through_softmax(spec, fault, tokens):
+    enc = encoding(spec)
+    params = random_params(enc.init_attention, Dims(2, 8, grid=(tokens,)))
+    q, k, v = normal(3, 2, tokens, 2, 8)
+    whole = np.arange(tokens, dtype=np.float32)
+
+    @jax.jit
+    def ours_and_jaxs(q, k, v, positions):
+        bias = enc.bias(params, q, positions, whole)
+        ours = enc.attend(params, q, k, v, positions, key_positions=whole)
+        return ours, jax.nn.dot_product_attention(q, k, v, bias=bias)
+
+    for spoiled in (whole >= 0, whole == 2, whole < 0):
+        for output in ours_and_jaxs(q, k, v, np.where(spoiled, whole + fault, whole)):
+            expected = np.broadcast_to(spoiled[:, None, None], output.shape)
+            np.testing.assert_array_equal(np.isnan(output), expected)
+    assert np.isnan(jax.jit(enc.attend)(params, q, k, v, whole + fault)).all()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rpe_jax import Dims, Positions, UsageError, encoding
-from rpe_jax.functional.buckets import t5_buckets
+from rpe_jax.functional.tables import t5_buckets
 from tests.encodings.hooks import KEY, assert_close, compiled, normal, random_params
 
 DIMS = Dims(6, 11, grid=(9, 40), kv_heads=2)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rpe_jax import Dims, Positions, UsageError, chain, encoding
-from rpe_jax.functional.basis import apply_basis
+from rpe_jax.functional.orthogonal import apply_basis
 from tests.encodings.hooks import KEY, assert_close, compiled, logits, normal, random_params
 
 DIMS = Dims(2, 8, grid=(2, 3))

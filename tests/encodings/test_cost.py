@@ -47,4 +47,6 @@ def test_no_bias_or_gradient_holds_a_vector_for_each_pair(name, grid, head_dim):
     params = jax.eval_shape(enc.init_attention, KEY, Dims(2, head_dim, grid=grid))
     gradient = jax.grad(lambda params, q, at: enc.bias(params, q, at, at).sum(), argnums=(0, 1))
     jaxpr = jax.make_jaxpr(gradient)(params, floats(tokens, 2, head_dim), Positions(floats(tokens, 2), grid, 1))
-    assert 2 * tokens**2 <= largest_array(jaxpr.jaxpr) < head_dim * tokens**2
+    # For a GPU, `distance` multiplies four Gaussians at a time by both heads' weights, whatever a head's width.
+    planes = 2 * 4 + 1 if name == "distance" else head_dim
+    assert 2 * tokens**2 <= largest_array(jaxpr.jaxpr) < planes * tokens**2

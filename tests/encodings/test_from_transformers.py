@@ -11,8 +11,7 @@ import pytest
 import rpe_jax
 from rpe_jax import Positions, UsageError, from_transformers
 from rpe_jax._errors import UsageWarning
-from rpe_jax.encodings.porting.families import FAMILIES
-from rpe_jax.encodings.porting.kinds import KINDS
+from rpe_jax.encodings.porting.reading import KINDS
 from tests.encodings import transformers_oracle as oracle
 from tests.encodings.hooks import KEY, assert_close, normal
 from tests.encodings.transformers_oracle import HEAD_DIM, LAYERS, SIZES, products
@@ -21,41 +20,26 @@ from tests.manual_files import ROOT
 GROUPED = {"num_key_value_heads": 2}
 OWN_HEADS = GROUPED | {"head_dim": 32}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-QWEN_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
 GEMMA = OWN_HEADS | {"query_pre_attn_scalar": 24}
-# What each family's config has beside the sizes, and the channels that turn.
+# The families that get each kind's optional keys, at several lengths. test_transformers_sweep.py tries all families.
+# Each has what its config says beside the sizes, and the number of channels that rotate.
 EXTRAS = {
-    "cohere": (GROUPED, 16),
-    "cohere2": (GROUPED | {"sliding_window_pattern": 2, "rotary_pct": 1.0}, 16),
     "deepseek_v3": (
         {"num_key_value_heads": 4, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 4}
         | {"q_lora_rank": 64, "kv_lora_rank": 64, "first_k_dense_replace": LAYERS},
         8,
     ),
-    "gemma": (OWN_HEADS, 32),
     "gemma2": (GEMMA, 32),
     "gemma3": (GEMMA | {"sliding_window_pattern": 2, "rope_local_base_freq": 300.0}, 32),
-    "glm4": (OWN_HEADS, 16),
     "gpt_neox": ({"rotary_pct": 0.5}, 8),
     "gpt_oss": (OWN_HEADS | EXPERTS, 32),
-    "granite": (GROUPED | {"attention_multiplier": 0.1}, 16),
     "llama": (OWN_HEADS, 32),
-    "mistral": (GROUPED, 16),
-    "mixtral": (GROUPED | EXPERTS | {"head_dim": 16}, 16),
-    "olmo2": (GROUPED, 16),
-    "phi": (GROUPED, 8),
     "phi3": (GROUPED | {"partial_rotary_factor": 0.75}, 12),
-    "qwen2": (GROUPED, 16),
-    "qwen2_5_vl": (GROUPED, 16),
-    "qwen2_moe": (GROUPED | QWEN_EXPERTS | {"shared_expert_intermediate_size": 8}, 16),
     "qwen2_vl": (GROUPED, 16),
-    "qwen3": (OWN_HEADS, 32),
-    "qwen3_moe": (GROUPED | QWEN_EXPERTS, 16),
     "qwen3_vl": (OWN_HEADS, 32),
     "smollm3": (GROUPED | {"no_rope_layer_interval": 3}, 16),
-    "starcoder2": (GROUPED, 16),
 }
-SECTIONS = {"qwen2_vl": [2, 3, 3], "qwen2_5_vl": [4, 1, 3], "qwen3_vl": [8, 5, 3]}
+SECTIONS = {"qwen2_vl": [2, 3, 3], "qwen3_vl": [8, 5, 3]}
 NESTED = {"gemma3", "qwen3_vl"}
 TRAINED = 64
 LONGEST = 4 * TRAINED
@@ -101,10 +85,8 @@ def older_config(family, kind, seed=0):
 
 
 def runs_in_transformers(family, kind):
-    """Phi-3 refuses most kinds, and Phi cannot use a table as wide as the whole head."""
-    if family == "phi3":
-        return kind in ("default", "longrope")
-    return kind != "proportional" or family != "phi"
+    """Phi-3 refuses most kinds."""
+    return family != "phi3" or kind in ("default", "longrope")
 
 
 def assert_same_logits(config, lengths=(TRAINED // 2, TRAINED + 1, 3 * LONGEST), coords=1):
@@ -115,8 +97,9 @@ def assert_same_logits(config, lengths=(TRAINED // 2, TRAINED + 1, 3 * LONGEST),
         positions[-1] = length - 1
         layers = oracle.attention_layers(config, positions.squeeze())
         newer = oracle.newer_spelling(config)
-        for index, seen in enumerate(layers):
-            for enc, dims in {from_transformers(each, layer=index, length=length) for each in (config, newer)}:
+        calls = (config, length), (newer, length), (config, None)
+        for index, seen in layers.items():
+            for enc, dims in {from_transformers(each, layer=index, length=given) for each, given in calls}:
                 assert (dims.num_heads, dims.kv_heads, dims.head_dim) == (seen.q.shape[1], *seen.k.shape[1:])
                 assert rpe_jax.encoding(str(enc)) == enc == rpe_jax.encoding(enc.spec(complete=True))
                 params = enc.init_attention(KEY, dims)
@@ -143,6 +126,7 @@ def test_the_optional_keys_on_a_partly_turned_head(family, kind, seed):
 
 
 GPTJ = {"model_type": "gptj", "n_embd": 64, "n_head": 4, "n_layer": 2, "rotary_dim": 8, "vocab_size": 8, "rotary": True}
+FALCON = SIZES | {"model_type": "falcon", "num_kv_heads": 2}
 GEMMA4 = SIZES | GROUPED | {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32}
 GEMMA4 |= {"hidden_size_per_layer_input": 0, "num_global_key_value_heads": 1}
 
@@ -159,8 +143,10 @@ GEMMA4 |= {"hidden_size_per_layer_input": 0, "num_global_key_value_heads": 1}
         older_config("phi3", "longrope")
         | {"rope_scaling": {"type": "su", "short_factor": [1] * 6, "long_factor": [3] * 6}},
         older_config("gpt_oss", "default") | {"rope_scaling": None},
+        FALCON | {"new_decoder_architecture": True},
+        FALCON | {"multi_query": False},
     ],
-    ids=["gptj", "gemma4", "gemma4 with shared keys", "deepseek in halves", "listed layers", "su", "gpt_oss"],
+    ids=lambda config: config["model_type"],
 )
 def test_the_families_own_spellings(config):
     assert_same_logits(config)
@@ -180,34 +166,18 @@ def test_dinov3_turns_patches_and_not_its_prefix_tokens(grid):
     config |= {"rope_theta": 70.0}
     model = pytest.importorskip("transformers").AutoModel.from_config(oracle.parsed(config)).eval()
     inputs = {"pixel_values": torch.tensor(normal(1, 3, 2 * grid[0], 2 * grid[1]))}
-    *turned, scale = oracle.record_attention(model, inputs)[0]
-    model.rotary_emb.register_forward_hook(oracle.no_turn)
-    *raw, _ = oracle.record_attention(model, inputs)[0]
+    rotated = oracle.record_attention(model, inputs)[0]
+    model.rotary_emb.register_forward_hook(oracle.no_rotation)
+    plain = oracle.record_attention(model, inputs)[0]
     enc, dims = from_transformers(oracle.newer_spelling(config))
-    assert (enc, dims) == from_transformers(config) and not enc.relative and scale == HEAD_DIM**-0.5
-    for x, expected in zip(raw, turned, strict=True):
+    assert (enc, dims) == from_transformers(config) and not enc.relative and rotated.scale == HEAD_DIM**-0.5
+    for x, expected in [(plain.q, rotated.q), (plain.k, rotated.k)]:
         assert_close(enc.rotate(enc.init_attention(KEY, dims), x, Positions.for_grid(*grid).with_prefix(3)), expected)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_config_may_leave_out_what_transformers_has_a_default_for(family):
-    transformers = pytest.importorskip("transformers")
-    whole = transformers.AutoConfig.for_model(family).to_dict()
-    layers = transformers.AutoConfig.for_model(family).get_text_config().num_hidden_layers
-    for layer in (0, 3, 5, layers - 1):
-        assert from_transformers({"model_type": family}, layer=layer) == from_transformers(whole, layer=layer)
-    with pytest.raises(UsageError, match=f"{layers} layers"):
-        from_transformers({"model_type": family}, layer=layers)
-    if family in EXTRAS and family not in ("phi3", "gpt_oss"):
-        longest = whole.get("text_config", whole)["max_position_embeddings"]
-        assert FAMILIES[family].defaults["max_position_embeddings"] == longest
-
-
-def test_every_family_is_tested_and_in_the_manual():
-    assert {*EXTRAS, "gptj", "gemma4", "dinov3_vit"} == set(FAMILIES)
+def test_every_kind_is_in_the_manual():
     page = (ROOT / "docs/porting.md").read_text("utf-8")
-    assert [name for name in [*FAMILIES, *KINDS] if f"`{name}`" not in page] == []
+    assert [name for name in KINDS if f"`{name}`" not in page] == []
 
 
 @pytest.mark.slow
@@ -225,7 +195,8 @@ def test_attend_and_the_flax_module_use_the_layers_own_scale(family):
     assert enc.logit_scale == pytest.approx(seen.scale) and seen.scale != dims.head_dim**-0.5
     one_hot = np.broadcast_to(np.eye(6, dtype=np.float32)[:, None], (6, dims.kv_heads, 6))
     weights = enc.attend(enc.init_attention(KEY, dims), seen.q, seen.k, one_hot, positions)
-    assert_close(weights.swapaxes(0, 1), jax.nn.softmax(seen.logits))
+    capped = 50 * np.tanh(seen.logits / 50) if family == "gemma2" else seen.logits
+    assert_close(weights.swapaxes(0, 1), jax.nn.softmax(capped))
     q, k = PositionalModule(enc, dims, rngs=nnx.Rngs(0))(seen.q, seen.k, positions)
     assert_close(products(q, k) / dims.head_dim**0.5, seen.logits, atol=1e-4)
 
@@ -233,6 +204,7 @@ def test_attend_and_the_flax_module_use_the_layers_own_scale(family):
 CHECKED = [older_config("llama", kind) for kind in KINDS]
 CHECKED += [older_config(family, "yarn") for family in ("gpt_neox", "deepseek_v3", "qwen2_vl", "qwen3_vl", "gemma2")]
 CHECKED += [older_config("phi3", "longrope"), GPTJ, SIZES | {"model_type": "dinov3_vit"}]
+CHECKED += [SIZES | {"model_type": "nanochat"}]
 
 
 @pytest.mark.slow
@@ -265,8 +237,9 @@ UNKNOWN = LLAMA | {"model_type": "newcomer", "rope_theta": 500.0}
 
 
 def test_an_unknown_family_needs_only_a_layout():
-    enc, dims = from_transformers(UNKNOWN | {"partial_rotary_factor": 0.5}, layout="interleaved")
-    assert (str(enc), dims) == ("rope(rotary_dim=8,base=500.0)", rpe_jax.Dims(4, 16))
+    usual = {"attention_dropout": 0.1, "attention_bias": True, "use_qk_norm": True, "num_key_value_heads": 4}
+    enc, dims = from_transformers(UNKNOWN | usual | {"partial_rotary_factor": 0.5}, layout="interleaved")
+    assert (str(enc), dims) == ("rope(rotary_dim=8,base=500.0)", rpe_jax.Dims(4, 16, kv_heads=4))
 
 
 def test_a_layout_overrides_the_family():
@@ -290,7 +263,23 @@ def test_a_share_that_transformers_ignores_is_ignored_with_a_warning():
     ("config", "options", "message"),
     [
         (UNKNOWN, {}, "'newcomer'.*layout="),
-        (LLAMA | {"model_type": "bert"}, {"layout": "half"}, "rope_theta is missing"),
+        (LLAMA | {"model_type": "newcomer"}, {"layout": "half"}, "rope_theta is missing"),
+        (UNKNOWN | {"attention_multiplier": 0.1}, {"layout": "half"}, "'newcomer'.*attention_multiplier"),
+        (UNKNOWN | {"query_pre_attn_scalar": 24}, {"layout": "half"}, "query_pre_attn_scalar"),
+        (UNKNOWN | {"attn_logit_softcapping": 50.0}, {"layout": "half"}, "attn_logit_softcapping"),
+        (UNKNOWN | {"sliding_window_pattern": 4}, {"layout": "half"}, "sliding_window_pattern"),
+        (UNKNOWN | {"scale_attn_weights": False}, {"layout": "half"}, "scale_attn_weights"),
+        (UNKNOWN | {"max_attn_value": 30}, {"layout": "half"}, "max_attn_value"),
+        (UNKNOWN | {"use_dynamic_ntk": True}, {"layout": "half"}, "use_dynamic_ntk"),
+        (UNKNOWN | {"attn_config": {"rope_theta": 5.0}}, {"layout": "half"}, "attn_config"),
+        (UNKNOWN | {"head_size": 32}, {"layout": "half"}, "head_size"),
+        (UNKNOWN | {"num_query_groups": 2}, {"layout": "half"}, "num_query_groups"),
+        (UNKNOWN | {"qk_nope_head_dim": 8}, {"layout": "half"}, "qk_nope_head_dim"),
+        (UNKNOWN | {"layer_types": ["sliding_attention", "full_attention"]}, {"layout": "half"}, "layer_types"),
+        (LLAMA | {"per_layer_config": {"1": {"head_dim": 8}}}, {}, "key per_layer_config"),
+        (GEMMA4 | {"per_layer_config": {"01": {"rope_theta": 5.0}}}, {"layer": 1}, "rope_theta in per_layer_config"),
+        ({"model_type": "llama4"}, {"layer": 3}, "position 8191.*length="),
+        ({"model_type": "ministral3"}, {"length": 16385}, "position 16384.*llama_4_scaling_beta"),
         (UNKNOWN | {"rope_scaling": {"mrope_section": [2, 3, 3]}}, {"layout": "half"}, "mrope_interleaved"),
         (LLAMA | {"rope_scaling": {"type": "wobble"}}, {}, "rope_type 'wobble'"),
         (LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 2, "wobble": 1}}, {}, "key wobble"),
@@ -300,9 +289,13 @@ def test_a_share_that_transformers_ignores_is_ignored_with_a_warning():
         (LLAMA | {"rope_scaling": {"type": "linear"}}, {}, "factor is missing"),
         (LLAMA | {"rope_scaling": {"type": "yarn", "factor": "4"}}, {}, "factor must be a finite number"),
         (LLAMA | {"rope_scaling": "linear"}, {}, "rope_scaling.*dictionary"),
-        (LLAMA | {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}}, {}, "8 pairs"),
+        (
+            LLAMA | {"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [2]}},
+            {},
+            "8 rotated pairs",
+        ),
         (LLAMA | {"num_attention_heads": 0}, {}, "num_attention_heads"),
-        (LLAMA | GROUPED | {"model_type": "qwen2_vl"}, {}, "add up to the 8 pairs"),
+        (LLAMA | GROUPED | {"model_type": "qwen2_vl"}, {}, "add up to the 8 rotated pairs"),
         (LLAMA | {"model_type": "phi", "partial_rotary_factor": 0.2}, {}, "3 of a head's 16"),
         (LLAMA, {"layer": -1}, "layer must be at least 0"),
         (LLAMA, {"length": 0}, "length must be at least 1"),
@@ -324,9 +317,10 @@ def test_it_imports_neither_torch_nor_transformers():
 
 
 @pytest.mark.parametrize(("family", "other"), [("gemma3", 5), ("smollm3", 3), ("cohere2", 3)])
-def test_leaving_the_layer_out_warns_if_the_layers_differ(family, other):
+def test_leaving_the_layer_out_is_refused_if_the_layers_differ(family, other):
     config = {"model_type": family}
-    with pytest.warns(UsageWarning, match=f"layer {other} has another"):
-        first = from_transformers(config)
-    assert first == from_transformers(config, layer=0) == from_transformers(config, layer=other - 1)
+    with pytest.raises(UsageError, match=f"layer {other} has another.*layer="):
+        from_transformers(config)
+    first = from_transformers(config, layer=0)
+    assert first == from_transformers(config, layer=other - 1)
     assert first != from_transformers(config, layer=other)

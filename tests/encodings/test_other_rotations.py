@@ -8,7 +8,7 @@ import scipy.linalg
 import scipy.special
 
 from rpe_jax import Dims, encoding
-from rpe_jax.functional.exponential import skew_exponential
+from rpe_jax.functional.orthogonal import skew_exponential
 from tests.encodings.hooks import KEY, assert_close, compiled, normal, random_params
 
 DIMS = Dims(4, 12, coords=2, kv_heads=2)

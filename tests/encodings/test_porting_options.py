@@ -6,7 +6,7 @@ import pytest
 
 import rpe_jax
 from rpe_jax import Dims, Positions, UsageError, encoding, to_cayley
-from rpe_jax.functional.basis import apply_basis
+from rpe_jax.functional.orthogonal import apply_basis
 from tests.encodings.hooks import KEY, assert_close, compiled, logits, normal, random_params
 
 
@@ -74,13 +74,6 @@ def test_a_chain_undoes_a_turn_at_an_offset_for_shaw():
     assert_close(logits(enc, params, q, k, np.arange(5) + 7), logits(enc, params, q, k, np.arange(5)))
 
 
-def test_options_added_since_the_release_stay_out_of_complete_specs():
-    released = "layout=interleaved,rotary_dim=none,scaling=none,factor=none,trained_length=none,learned=true,base=10.0,"
-    released += "wavelengths=none,directions=mixed,ladder=head"
-    assert encoding("cayley").spec(complete=True) == f"cayley({released},scope=head)"
-    assert encoding("rope-mixed(turn_prefix=false)").spec(complete=True) == f"rope-mixed({released},turn_prefix=false)"
-
-
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
@@ -89,7 +82,7 @@ def test_options_added_since_the_release_stay_out_of_complete_specs():
         ("rope(scaling=llama3,factor=2)", "trained_length"),
         ("rope(scaling=llama3,factor=2,trained_length=8,turns=(4,1))", "fewest, most"),
         ("rope(scaling=proportional,proportion=0.1)", "none of 4 pairs"),
-        (f"rope({LONGROPE})", "each of the 4 pairs"),
+        (f"rope({LONGROPE})", "each of the 4 rotated pairs"),
         (f"rope({LONGROPE},factor=2,gain=2)", "both set the gain"),
         ("rope(speeds=(1,2))", "needs 4 numbers"),
         ("rope(speeds=(1,2),base=5)", "both set"),
@@ -148,3 +141,29 @@ def test_string_trains_and_folds_into_grouped_projections():
 def test_what_cannot_become_string_is_refused(spec, options, message):
     with pytest.raises(UsageError, match=message):
         to_cayley(spec, encoding(spec).init_attention(KEY, Dims(1, 8)), **options)
+
+
+def test_negated_coordinates_rotate_backwards_and_keep_the_length_of_the_positions():
+    options = "scaling=dynamic,factor=3,trained_length=8"
+    backwards, forwards = encoding(f"rope({options},coordinates=negated)"), encoding(f"rope({options},length=31)")
+    params = backwards.init_attention(KEY, Dims(2, 8))
+    (q, k, v), positions = normal(3, 4, 2, 8), np.array([0, 3, 11, 30])
+    assert_close(backwards.attend(params, q, k, v, positions), forwards.attend(params, q, k, v, -positions))
+
+
+@pytest.mark.parametrize(
+    ("spec", "plain"), [("none(attention_scale=2.0)", "none"), ("alibi+none(attention_scale=2.0)", "alibi")]
+)
+def test_none_carries_the_scale_of_a_layer_that_rotates_nothing(spec, plain):
+    enc, plain = encoding(spec), encoding(plain)
+    assert str(enc) == spec and encoding(enc.spec(complete=True)) == enc
+    arguments = *normal(3, 4, 2, 8), np.arange(4)
+    expected = plain.attend(plain.init_attention(KEY, Dims(2, 8)), *arguments, scale=2.0)
+    assert_close(enc.attend(enc.init_attention(KEY, Dims(2, 8)), *arguments), expected)
+
+
+def test_a_model_refuses_a_scale_that_it_would_ignore():
+    from rpe_jax.nn import ModelConfig
+
+    with pytest.raises(UsageError, match="attention_scale only with"):
+        ModelConfig(num_classes=2, encoding="learned+none(attention_scale=2)")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import rpe_jax
 from rpe_jax import Dims, UsageError
-from rpe_jax.functional.basis import apply_basis
+from rpe_jax.functional.orthogonal import apply_basis
 from tests.functional import oracles
 from tests.functional.oracles import close, logits, normal, randomised, seeds
 

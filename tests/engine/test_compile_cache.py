@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from rpe_jax.engine import compile_cache
+from rpe_jax.engine import compiling
 from tests.training.runs import python
 
 SCRIPT = """
@@ -39,10 +39,10 @@ def test_commands_switch_it_on_and_imports_do_not(tmp_path, monkeypatch):
 
 
 def test_the_least_recently_used_entries_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(compile_cache, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(compiling, "MOST_ENTRIES", 2)
     for key, used in {"a": 30, "b": 10, "c": 20}.items():
         (tmp_path / f"{key}-cache").touch()
         (tmp_path / f"{key}-atime").touch()
         os.utime(tmp_path / f"{key}-atime", (used, used))
-    compile_cache._tidy(tmp_path)
+    compiling._tidy(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a-atime", "a-cache", "c-atime", "c-cache"]

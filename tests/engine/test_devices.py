@@ -20,7 +20,7 @@ from rpe_jax.engine.batches import epoch_rows
 from rpe_jax.engine.devices import make_mesh
 from rpe_jax.engine.evaluator import Evaluator
 from rpe_jax.engine.steps import Recipe
-from rpe_jax.engine.trainer import Feeding, Trainer
+from rpe_jax.engine.trainer import PrefetchConfig, Trainer
 from rpe_jax.nn import VisionTransformer
 from rpe_jax.tasks.classification import Classification
 from rpe_jax.training import join_hosts, use_compile_cache
@@ -39,15 +39,15 @@ def build(**options):
     return VisionTransformer(**SIZES | options, depth=1, mlp_ratio=1, rngs=nnx.Rngs(0))
 
 
-def trainer(model, augmentation, count=1, feeding=None):
+def trainer(model, augmentation, count=1, prefetch=None):
     task = Classification(names=tuple("0123456789"), label_smoothing=0.1)
     recipe = Recipe(task=task, optimizer=SGD, batch_size=10, preprocessing=PREPROCESSING, augmentation=augmentation)
-    return Trainer(model, recipe, SPLIT, seed=0, mesh=make_mesh(count), feeding=feeding)
+    return Trainer(model, recipe, SPLIT, seed=0, mesh=make_mesh(count), prefetch=prefetch)
 
 
-def noisy_trainer(count=1, feeding=None):
+def noisy_trainer(count=1, prefetch=None):
     augmentation = Augmentation(crop_padding=1, flip=True, position_rescale=2, random_erasing=0.5, mixup=1, cutmix=1)
-    return trainer(build(dropout=0.1, stochastic_depth=0.2), augmentation, count, feeding)
+    return trainer(build(dropout=0.1, stochastic_depth=0.2), augmentation, count, prefetch)
 
 
 def four_steps(trainer):
@@ -76,9 +76,18 @@ def test_micro_batches_and_padding_on_four_devices(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compile")
 def test_resident_data_and_many_steps_a_dispatch():
-    fed = noisy_trainer(feeding=Feeding(resident=True, steps=2, ahead=64))
+    fed = noisy_trainer(prefetch=PrefetchConfig(resident=True, steps=2, ahead=64))
     assert isinstance(fed.data.inputs, jax.Array)
     np.testing.assert_allclose(four_steps(fed), plain_steps(), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_compile")
+def test_one_cpu_program_takes_any_number_of_steps():
+    train = noisy_trainer(prefetch=PrefetchConfig(resident=False, steps=3, ahead=2))
+    single = noisy_trainer(prefetch=PrefetchConfig(resident=False, steps=1, ahead=2))
+    np.testing.assert_allclose(four_steps(train), four_steps(single), atol=1e-5)
+    assert list(train._compiled) == [3]
 
 
 @pytest.mark.slow
@@ -86,11 +95,11 @@ def test_resident_data_and_many_steps_a_dispatch():
 def test_the_steps_lower_for_cuda_with_its_solver_and_for_the_cpu_without_lapack(dtype, monkeypatch):
     monkeypatch.setattr("rpe_jax.engine.evaluator.folded_once", lambda model: model)  # so that the step holds the solve
     model, rows = build(dtype=dtype), np.zeros((3, 10), np.int32)
-    train = trainer(model, Augmentation(), feeding=Feeding(resident=True, steps=3, ahead=2))
+    train = trainer(model, Augmentation(), prefetch=PrefetchConfig(resident=True, steps=3, ahead=2))
     score = Evaluator(model, SPLIT.kind, batch_size=10, preprocessing=PREPROCESSING, mesh=train.mesh)
     for traced in (
         train.program.jitted().trace(train.state, *train._arguments(rows, 0, False)),
-        score.program(BATCH).jitted().trace(score.weights, BATCH, None),
+        score.program(BATCH).jitted().trace(score.weights, score.statistics(), BATCH, None),
     ):
         cuda, cpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "cpu"))
         assert "cusolver" in cuda

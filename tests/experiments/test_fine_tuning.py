@@ -7,7 +7,7 @@ from rpe_jax.cli.entry import run_command
 def test_the_study_gets_a_balanced_part_of_the_data(monkeypatch):
     studies = []
     monkeypatch.setattr(fine_tuning, "compare", lambda config, dataset: studies.append((config, dataset)))
-    monkeypatch.setattr(fine_tuning, "show", lambda report, form: None)
+    monkeypatch.setattr(fine_tuning.command, "show_report", lambda report, form: None)
     words = ["--data", "mnist-5k", "--encodings", "cayley", "--examples", "50", "10", "20"]
     assert run_command("fine_tuning", fine_tuning.Arguments, fine_tuning.run, words) == 0
     ((config, data),) = studies

@@ -26,9 +26,10 @@ def command(tmp_path, monkeypatch):
         variants = []
         for variant in config.all_variants():
             scores = PLANTED[variant.encoding, variant.options["attention_radius"]][: config.seeds]
-            runs = [{"seed": seed, "test_accuracy": score} for seed, score in enumerate(scores)]
+            runs = [{"seed": seed, "score": score} for seed, score in enumerate(scores)]
             variants.append({"label": variant.label, "runs": runs})
         summary = {"study": "s", "dataset": config.data, "test_examples": 1000, "problems": [], "variants": variants}
+        summary["metric"] = "accuracy"
         return types.SimpleNamespace(folder=tmp_path, to_json=lambda: summary)
 
     (tmp_path / "report").mkdir()

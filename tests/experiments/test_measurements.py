@@ -9,7 +9,7 @@ from scipy.spatial.distance import pdist
 from experiments import physionet, qm9
 from rpe_jax.cli import train
 from rpe_jax.cli.entry import run_command
-from rpe_jax.training.run.data import load_for
+from rpe_jax.training.run.experiment import load_for
 from tests.data.samples import molecules, write_stays
 
 
@@ -22,7 +22,7 @@ def test_physionet_pools_the_sets_and_takes_no_input_from_the_outcomes(tmp_path,
     folder = tmp_path / "physionet2012"
     for seed, name in enumerate("abc"):
         write_stays(folder / f"set-{name}", folder / f"Outcomes-{name}.txt", 12, seed)
-    arguments = train.Arguments(**physionet.OPTIONS)
+    arguments = train.TrainArguments(**physionet.OPTIONS)
     dataset = load_for(arguments, arguments.data)
     assert sum(map(len, splits_of(dataset))) == 36
     assert dataset.reading.features == len(["Age", "HR", "Temp"])
@@ -48,8 +48,8 @@ def test_qm9_writes_a_sample_whose_labels_are_its_molecules_own_in_mev(tmp_path,
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(qm9, "MOLECULES", 30)
     datasets = []
-    monkeypatch.setattr(train, "run", lambda arguments: datasets.append(load_for(arguments, arguments.data)) or 0)
-    assert run_command("qm9", train.Arguments, qm9.run, [], **qm9.OPTIONS) == 0
+    monkeypatch.setattr(train, "run_train", lambda arguments: datasets.append(load_for(arguments, arguments.data)) or 0)
+    assert run_command("qm9", train.TrainArguments, qm9.run, [], **qm9.OPTIONS) == 0
     splits = splits_of(datasets[0])
     assert sum(map(len, splits)) == 30
     for split in splits:
@@ -60,5 +60,5 @@ def test_qm9_writes_a_sample_whose_labels_are_its_molecules_own_in_mev(tmp_path,
 def test_qm9_names_the_package_that_it_lacks(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(qm9.importlib.util, "find_spec", lambda name, package=None: None)
-    assert run_command("qm9", train.Arguments, qm9.run, [], **qm9.OPTIONS) == 2
+    assert run_command("qm9", train.TrainArguments, qm9.run, [], **qm9.OPTIONS) == 2
     assert "pip install qm9pack" in capsys.readouterr().err

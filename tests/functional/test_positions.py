@@ -43,7 +43,7 @@ def test_positions_become_a_float32_column(given_as):
     assert (values.dtype, values.tolist()) == (np.float32, [[0], [1], [257]])
 
 
-@pytest.mark.parametrize("given_as", [np.array([0, 1, 999_999_999]), np.float32([1.7e9, 1.8e9]), [2**25, 2**26]])
+@pytest.mark.parametrize("given_as", [np.array([0, 1, 999_999_999]), np.float32([0, 1.7e9, 1.8e9]), [0, 2**25, 2**26]])
 def test_far_positions_are_taken_as_padding_or_when_nothing_is_lost(given_as):
     assert np.array_equal(as_positions(given_as).values, np.float32(given_as)[:, None])
 
@@ -60,6 +60,7 @@ def test_far_positions_are_taken_as_padding_or_when_nothing_is_lost(given_as):
         (lambda: as_positions([1_700_000_000_000]), "does not fit in int32"),
         (lambda: as_positions(np.array([0, 1_700_000_000, 1_700_000_030])), "round the position 1700000030"),
         (lambda: as_positions([1_700_000_030.5]), "Subtract an origin"),
+        (lambda: as_positions(np.float32([[0, 1.7e9], [1, 1.8e9]])), "all beyond 16,777,216"),
         (lambda: as_positions(np.array(["2020-01-01"], "datetime64[D]")), "must be numbers"),
         (lambda: as_positions(3.0), "got a scalar"),
         (lambda: as_positions(Positions(np.ones((6, 1)), grid=(2, 3))), "2 axes, but the positions have 1"),

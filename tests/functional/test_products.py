@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rpe_jax.functional.products import contract, contraction
+from rpe_jax.functional._cpu import contract, products
 from tests.functional.oracles import close, normal
 
 
@@ -21,7 +21,7 @@ def product(a, b):
 @pytest.fixture(params=[True, False], ids=["with-instructions", "without"])
 def rounds(request, monkeypatch):
     """What the CPU is taken to do to an operand. XLA runs both ways on any CPU."""
-    monkeypatch.setattr(contraction, "cpu_has_bfloat16", lambda: request.param)
+    monkeypatch.setattr(products, "cpu_has_bfloat16", lambda: request.param)
     return half if request.param else np.float64
 
 

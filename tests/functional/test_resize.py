@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.interpolate
 
-from rpe_jax.functional.resize import resize_matrix
+from rpe_jax.functional.tables import resize_matrix
 
 SIZES = [(4, 9), (7, 3), (1, 3)]
 

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rpe_jax import UsageError, apply_rope
-from rpe_jax._errors import UsageWarning
 from tests.functional import oracles
 from tests.functional.oracles import close, logits, normal, seeds
 
@@ -91,8 +90,9 @@ def test_first_and_second_derivatives_of_every_argument_in_float64():
 def test_half_precision_is_only_rounded_at_the_end(dtype):
     x, frequencies = (a.astype(dtype) for a in normal(5, (5, 1, 4), (1, 2, 1)))
     positions = np.arange(5)[:, None] + 4097  # neither type holds these
-    with pytest.warns(UsageWarning, match="frequencies are stored as"):
-        turned = apply_rope(x, positions, frequencies)
+    with pytest.raises(UsageError, match="frequencies are stored as"):
+        apply_rope(x, positions, frequencies)
+    turned = apply_rope(x, positions, frequencies.astype(np.float32))
     assert turned.dtype == dtype
     close(turned, oracles.rope(x, positions, frequencies), atol=0.01)
 

@@ -19,8 +19,7 @@ from rpe_jax.nn import (
     create_experimental_vit,
 )
 from rpe_jax.nn.architectures import ARCHITECTURES, architecture_options
-from rpe_jax.nn.stems.pooling import PoolingStem
-from rpe_jax.nn.stems.residual import ResidualStem
+from rpe_jax.nn.stem_layers import PoolingEmbedding, ResidualEmbedding
 from tests.functional.oracles import normal
 from tests.nn.oracle import call, named, random_model, randomise
 
@@ -148,7 +147,7 @@ def assert_values_and_gradient(stem, images, slow):
 
 
 def test_the_residual_stem():
-    stem, (images,) = randomise(lambda: ResidualStem(2, 2, 4, rngs=nnx.Rngs(0))), normal(0, (1, 4, 6, 2))
+    stem, (images,) = randomise(lambda: ResidualEmbedding(2, 2, 4, rngs=nnx.Rngs(0))), normal(0, (1, 4, 6, 2))
 
     def slow(w):
         x = gelu(convolved(np.float64(images[0]), w, "pixels") + w["pixels.bias"])
@@ -161,7 +160,7 @@ def test_the_residual_stem():
 
 
 def test_the_pooling_stem():
-    stem, (images,) = randomise(lambda: PoolingStem(6, 3, 16, rngs=nnx.Rngs(0))), normal(0, (2, 12, 18, 3))
+    stem, (images,) = randomise(lambda: PoolingEmbedding(6, 3, 16, rngs=nnx.Rngs(0))), normal(0, (2, 12, 18, 3))
     haar = scipy.linalg.hadamard(4)[[0, 2, 1, 3]] * np.array([[1], [5], [5], [12]]) / 4
 
     def activated(x, w, name):

@@ -4,7 +4,7 @@ import pytest
 
 from rpe_jax import UsageError, grid_positions
 from rpe_jax.nn import add_depth, add_encoding
-from rpe_jax.nn.weights import set_weights, weights_of
+from rpe_jax.nn.conversion import set_weights, weights_of
 from tests.functional.oracles import normal
 from tests.nn.oracle import call, random_model
 

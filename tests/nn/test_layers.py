@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from rpe_jax import apply_rope
-from rpe_jax.nn.layers import Dense, LayerNorm, gelu
+from rpe_jax.nn.layers import Dense, LayerNorm, gelu, uniform
 from tests.functional.oracles import close, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -70,3 +70,11 @@ def test_gelu_is_finite_far_out():
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(gelu)))(np.float32([-1e20, -30, 30, 1e20]))
     np.testing.assert_allclose(values, [0, 0, 30, 1e20], atol=1e-5, rtol=1e-6)
     close(slopes, [0, 0, 1, 1])
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize("shape", [(5, 7), (3, 3, 2, 4), (300, 300)])
+def test_starting_weights_are_jaxs_own_draws(generator, shape):
+    key = jax.random.key(3, impl=generator)
+    expected = jax.random.uniform(nnx.Rngs(key).params(), shape, minval=-0.3, maxval=0.3)
+    np.testing.assert_array_equal(uniform(nnx.Rngs(key), shape, 0.3), expected)

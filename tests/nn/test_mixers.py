@@ -10,8 +10,8 @@ from flax import nnx
 
 from rpe_jax import Dims, Positions, UsageError, encoding
 from rpe_jax.nn import LinearAttention, PositionalModule
+from rpe_jax.nn.block import channel_slot, token_slot
 from rpe_jax.nn.context import Context
-from rpe_jax.nn.slots import channel_slot, token_slot
 from tests.functional.oracles import normal
 from tests.nn import mixer_oracles as slow
 from tests.nn.oracle import named, randomise

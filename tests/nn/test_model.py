@@ -182,7 +182,8 @@ def equations(jaxpr):
                 yield from equations(inner)
 
 
-def test_bfloat16_multiplies_in_half_precision_but_turns_in_single():
+def test_bfloat16_multiplies_in_half_precision_but_rotates_in_single(monkeypatch):
+    monkeypatch.setenv("CXX", "")  # the kernel's steps cannot be seen
     model = random_model(encoding="cayley", dtype="bfloat16", depth=1)
     found = {}
     for equation in equations(jax.make_jaxpr(lambda model: model(IMAGES))(model).jaxpr):

@@ -8,11 +8,11 @@ from flax import nnx
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
 
-from rpe_jax import Positions, UsageError, grid_positions
-from rpe_jax.functional.attention import Visibility, dispatch, tiling
+from rpe_jax import Positions, UsageError, encoding, grid_positions
+from rpe_jax.functional.attention import backends, front, neighbours, tiling
+from rpe_jax.functional.attention.arguments import Options
 from rpe_jax.nn import ModelConfig, VisionTransformer
 from rpe_jax.nn import neighbourhood as module
-from rpe_jax.nn.attention import attend
 from rpe_jax.nn.neighbourhood import Neighbourhood
 
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -51,7 +51,11 @@ def test_padding_is_never_a_neighbour():
 
 @pytest.mark.parametrize("at_once", [1024, 4])
 def test_attention_keeps_to_the_neighbourhood_also_in_blocks(at_once, monkeypatch):
-    monkeypatch.setattr(dispatch, "MOST_PLAIN_PAIRS_ON_CPU", at_once)
+    monkeypatch.setenv("CXX", "")
+    monkeypatch.setattr(backends, "MOST_PLAIN_PAIRS", at_once)
+    monkeypatch.setattr(neighbours, "FEWEST_SORTED_TOKENS", at_once)
+    monkeypatch.setattr(neighbours, "QUERY_LEAF", 4)
+    monkeypatch.setattr(neighbours, "KEY_LEAF", 2)
     monkeypatch.setattr(tiling, "CPU_SIDE", 4)
     monkeypatch.setattr(module, "_ROWS_AT_ONCE", at_once)
     rng = np.random.default_rng(2)
@@ -59,7 +63,8 @@ def test_attention_keeps_to_the_neighbourhood_also_in_blocks(at_once, monkeypatc
 
     @jax.jit
     def run(q, k, v, at):
-        return attend.attend(q, k, v, Visibility(), neighbourhood=Neighbourhood.everything(at).within(1.5, 4))
+        options = Options(neighbourhood=Neighbourhood.everything(at).within(1.5, 4).radius())
+        return front.attend(encoding("none"), front.Inputs({}, q, k, v, None, options)).output
 
     near = np.stack([oracle(own, 1.5, 4) for own in places])[:, None]
     weights = softmax(np.where(near, np.einsum("bqhd,bkhd->bhqk", q, k) / 2, -np.inf), axis=-1)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from rpe_jax.functional.gated import gated_attention
 from rpe_jax.nn import BidirectionalMamba, ConvStem, FNetBlock, LinearAttention
+from rpe_jax.nn.token_mixers.linear import gated_attention
 from tests.functional.oracles import normal
 from tests.nn.mixer_oracles import Layer
 from tests.nn.oracle import call, named, randomise

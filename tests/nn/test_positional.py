@@ -75,7 +75,7 @@ def test_folding_works_on_a_module_from_outside_the_trace_and_leaves_it_whole():
     @jax.jit
     def folded():
         basis, rest = module.fold()
-        return rest(*(rpe_jax.functional.basis.apply_basis(basis, x) for x in (Q, K)), HERE, THERE)
+        return rest(*(rpe_jax.functional.apply_basis(basis, x) for x in (Q, K)), HERE, THERE)
 
     for found, expected in zip(folded(), call(module), strict=True):
         close(found, expected)

@@ -11,8 +11,8 @@ from rpe_jax import UsageError
 from rpe_jax.diagnostics import NotApplicable, plot_activations
 from rpe_jax.functional import rational
 from rpe_jax.nn import GRKAN, RationalFunction, convert_to_kat, create_experimental_vit
+from rpe_jax.nn.block import channel_slot
 from rpe_jax.nn.context import Context
-from rpe_jax.nn.slots import channel_slot
 from tests.functional.oracles import normal
 from tests.nn.oracle import call, named, random_model, randomise
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from rpe_jax.nn.winograd import winograd_convolution
+from rpe_jax.functional._cpu.convolution import winograd_convolution
 from tests.functional.oracles import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compile")

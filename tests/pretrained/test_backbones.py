@@ -12,7 +12,7 @@ from PIL import Image
 
 from rpe_jax import UsageError
 from rpe_jax.pretrained import load_pretrained, pretrained_info
-from rpe_jax.pretrained.description import require_trainable_resizing
+from rpe_jax.pretrained.loading import require_trainable
 from tests.manual_files import write_pictures
 from tests.nn.oracle import call
 from tests.pretrained.checkpoints import write_checkpoint
@@ -270,9 +270,9 @@ def test_a_processors_settings_are_followed(tmp_path, picture, kind, settings, o
         np.testing.assert_allclose(info.preprocess([file]), expected, atol=1e-4, rtol=0)
     if obstacle is not None:
         with pytest.raises(UsageError, match=obstacle):
-            require_trainable_resizing(info)
+            require_trainable(info)
         return
-    require_trainable_resizing(info)
+    require_trainable(info)
     as_in_training = dataclasses.replace(info, _checkpoint=None).preprocess([picture])
     assert np.abs((as_in_training - info.preprocess([picture])) * info.std).mean() < 0.5  # grey levels
 
@@ -287,7 +287,7 @@ def test_a_processors_settings_are_followed(tmp_path, picture, kind, settings, o
 )
 def test_other_settings_are_refused_by_name_and_the_weights_still_load(tmp_path, picture, kind, settings, message):
     info = with_processor(tmp_path, kind, settings)
-    for use in (lambda: info.preprocess([picture]), lambda: require_trainable_resizing(info)):
+    for use in (lambda: info.preprocess([picture]), lambda: require_trainable(info)):
         with pytest.raises(UsageError, match=message):
             use()
     assert load_pretrained(tmp_path).config.num_classes == 3

@@ -1,3 +1,4 @@
+import dataclasses
 import http.server
 import importlib.util
 import json
@@ -11,8 +12,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from rpe_jax import UsageError
+from rpe_jax.data import load_dataset
 from rpe_jax.nn import ModelConfig
 from rpe_jax.pretrained import load_pretrained, pretrained_info
+from rpe_jax.training import ExperimentConfig
+from rpe_jax.training.options.resolution import make_plan
+from tests.data.images.test_depths import write_scans
+from tests.data.samples import write_pictures
 from tests.functional.oracles import normal
 from tests.nn.oracle import call
 from tests.pretrained.checkpoints import forward, write_checkpoint
@@ -133,3 +139,29 @@ def test_an_unknown_model_no_network_and_a_missing_extra(tmp_path, monkeypatch):
 def test_registers_need_a_class_token(options, message):
     with pytest.raises(UsageError, match=message):
         ModelConfig(**options)
+
+
+def test_a_checkpoint_without_its_processor_loads_but_prepares_no_pictures(tmp_path):
+    write_checkpoint(folder := tmp_path / "vit", "vit")
+    (folder / "preprocessor_config.json").unlink()
+    load_pretrained(folder)
+    data = load_dataset(write_pictures(tmp_path / "pets", {"cat": 6, "dog": 6}), resolution=6)
+    config = ExperimentConfig(pretrained=str(folder))
+    with pytest.raises(UsageError, match=r"no preprocessor_config\.json"):
+        pretrained_info(folder).preprocess([tmp_path / "pets/cat/000.png"])
+    with pytest.raises(UsageError, match=r"no preprocessor_config\.json"):
+        make_plan(config, data)
+    earlier = dataclasses.replace(data, reading=dataclasses.replace(data.reading, revision=1))
+    assert make_plan(config, earlier).preprocessing.mean == (127.5,) * 3
+
+
+def test_the_training_range_of_scans_stands_for_black_to_white(tmp_path):
+    write_checkpoint(folder := tmp_path / "vit", "vit")
+    write_scans(tmp_path / "scans")
+    data = load_dataset(tmp_path / "scans", resolution=6)
+    preprocessing = make_plan(ExperimentConfig(pretrained=str(folder)), data).preprocessing
+    ends = np.array([[data.train.inputs.min()], [data.train.inputs.max()]])
+    info = pretrained_info(folder)
+    np.testing.assert_allclose(preprocessing.normalised(ends), (np.array([[0], [255]]) - info.mean) / info.std, 1e-5)
+    with pytest.raises(UsageError, match="nearly black"):
+        info.preprocess([tmp_path / "scans/test/a/0.png"])

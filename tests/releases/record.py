@@ -36,6 +36,20 @@ PICTURES = (
 TABLE = f"train --data events.csv --architecture kat --encoding rope-mixed {MODEL} {ADAMW} --rational-l2 0.001"
 FINE_TUNE = f"train --data pets --pretrained backbone --encoding cayley --tune encoding {ADAMW}"
 STUDY = f"compare --data pets --encodings rope learned --patch-size 4 {MODEL} {ADAMW} --probes"
+SHORT = f"{MODEL} --epochs 2 --batch-size 4 --optimizer adamw --learning-rate 0.02"
+# Each of these is stored finished and unfinished, and has new data to label.
+RUNS = {
+    "text": f"train --data story.txt --encoding rope --context 16 {SHORT}",
+    "long": f"train --data stays.csv --labels stays-outcomes.csv --label-column outcome --encoding rope {SHORT}",
+    "molecules": f"train --data frames --labels frames.csv --task regression {SHORT}",
+    "series": f"train --data train.ts --encoding rope --series-patch 0 {SHORT}",
+    "deep": f"train --data scans --encoding rope --patch-size 2 {SHORT}",
+}
+NEW_DATA = {"long": "new-stays.csv", "molecules": "new.xyz", "series": "new.ts", "deep": "new-scans"}
+FOLDS = (
+    "compare --data tracks.csv --position-columns latitude longitude --group-column ship --encodings rope none "
+    f"--folds 2 {MODEL} {ADAMW}"
+)
 STOP_AT_STEP = 15  # in the second epoch
 
 # Each journey starts from the stored files. A run without --out shows the name of the default folder.
@@ -51,7 +65,14 @@ JOURNEYS = {
     "train-table": [TABLE],
     "train-fine-tune": [FINE_TUNE],
     "plan-study": [f"{STUDY} --seeds 2 --dry-run"],
+    "folds": ["report folds", f"{FOLDS} --seeds 2 --out folds"],
+    "generate": ["generate text the --temperature 0 --tokens 8"],
 }
+for name, command in RUNS.items():
+    JOURNEYS[name] = [f"evaluate {name}", f"export {name} --out model.jax"]
+    JOURNEYS[f"resume-{name}"] = [f"{command} --out unfinished-{name}", f"{command} --out {name}"]
+for name, new in NEW_DATA.items():
+    JOURNEYS[name].append(f"predict {name} {new}")
 
 
 def write_files():
@@ -66,6 +87,24 @@ def write_files():
     printed(f"{FINE_TUNE} --out fine-tune")
     printed(f"{STUDY} --seeds 2 --out study")
     train_and_interrupt(f"{PICTURES} --out unfinished")
+
+    samples.write_text(Path("story.txt"))
+    samples.write_stays(Path("stays.csv"), 60, untidy=True)
+    samples.write_stays(Path("new-stays.csv"), 4, untidy=False)
+    labels = samples.write_molecules(Path("frames/train.xyz"), 48, untidy=True)
+    labels += samples.write_molecules(Path("frames/test.xyz"), 12, untidy=True)
+    Path("frames.csv").write_text("name,gap\n" + labels)
+    samples.write_molecules(Path("new.xyz"), 3, untidy=False)
+    samples.write_series(Path("train.ts"), 60, untidy=True)
+    samples.write_series(Path("test.ts"), 12, untidy=True)
+    samples.write_series(Path("new.ts"), 3, untidy=False)
+    samples.write_scans(Path("scans"), 10, untidy=True)
+    samples.write_scans(Path("new-scans"), 2, untidy=False)
+    samples.write_tracks(Path("tracks.csv"))
+    for name, command in RUNS.items():
+        printed(f"{command} --out {name}")
+        train_and_interrupt(f"{command} --out unfinished-{name}")
+    printed(f"{FOLDS} --seeds 1 --out folds")
 
 
 def train_and_interrupt(command):
@@ -90,7 +129,8 @@ def drop_older_checkpoints():
 def write_archive(archive):
     """Pack the current folder, without its figures and without anything that names this machine."""
     here = f"{Path.cwd()}/".encode()
-    shutil.rmtree("study/report")
+    for report in list(Path().rglob("report")):
+        shutil.rmtree(report)
     with tarfile.open(archive, "w:xz") as packed:
         for path in sorted(Path().rglob("*")):
             if path.is_dir() or path.name in (".lock", "curves.png"):

@@ -81,3 +81,85 @@ def write_backbone(folder, width=8):
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def write_text(path):
+    """Write lines of words from a small vocabulary."""
+    rng = np.random.default_rng(0)
+    words = ["the", "cat", "sat", "on", "a", "mat", "für"]
+    path.write_text("".join(" ".join(rng.choice(words, 6)) + "\n" for _ in range(40)), "utf-8")
+
+
+# The files below are `untidy` in ways for which the rules of reading and splitting differ between releases.
+
+
+def write_stays(path, count, *, untidy):
+    """Write a long table in Windows-1252 and, beside it, its labels. Each patient has two stays."""
+    rng = np.random.default_rng(0)
+    lines = ["id,time,variable,value"]
+    outcomes = ["id,patient_id,age,outcome"]
+    for stay in range(count):
+        died = stay // 2 % 2
+        times = ["22:00", "23:00", "01:00"] if untidy else ["08:00", "09:30", "11:00"]
+        for time in times:
+            name = "PULSE" if untidy and stay % 7 == 0 else "pulse"
+            lines.append(f"s{stay},{time},{name},{rng.normal(70 + 10 * died, 5):.1f}")
+        lines.append(f"s{stay},{times[1]},°C,{900 if stay == 3 else rng.normal(37):.1f}")
+        if untidy:
+            lines.append(f"s{stay},{times[0]},outcome,{died}")
+        outcomes.append(f"s{stay},p{stay // 2},{40 + stay // 2},{['lived', 'died'][died]}")
+    path.write_text("\n".join(lines) + "\n", "cp1252")
+    path.with_stem(f"{path.stem}-outcomes").write_text("\n".join(outcomes) + "\n")
+
+
+def write_molecules(path, count, *, untidy):
+    """Write frames of three atoms, and return a line of labels for each."""
+    rng = np.random.default_rng(count)
+    frames = []
+    labels = []
+    for frame in range(1, count + 1):
+        points = rng.normal(size=(3, 3))
+        frames += ["3", 'Lattice="9 0 0 0 9 0 0 0 9"' if untidy else "water"]
+        for element, point in zip("OHS" if untidy and frame == 1 else "OHH", points, strict=True):
+            frames.append(" ".join([element, *["0"] * (untidy and frame == 2), *map("{:.3f}".format, point)]))
+        labels.append(f"{path.stem}:{frame},{np.linalg.norm(points[0] - points[1]):.3f}\n")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join(frames) + "\n")
+    return "".join(labels)
+
+
+def write_series(path, count, *, untidy):
+    """Write a `.ts` file whose class b is higher."""
+    rng = np.random.default_rng(count)
+    lines = ["@classLabel true a b", "@data"]
+    for series in range(count):
+        values = ",".join(map("{:.2f}".format, rng.normal(series % 2, size=8)))
+        label = "A" if untidy and series % 4 == 0 else "ab"[series % 2]
+        lines.append(f"{values}{',' * untidy}:{label}")
+    path.write_text("\n".join(lines) + "\n")
+
+
+def write_scans(folder, count, *, untidy):
+    """Write 12-bit pictures in 16-bit files. Untidy ones have a mask and a copy each."""
+    rng = np.random.default_rng(0)
+    for label, brightest in {"benign": 2000, "malignant": 4096}.items():
+        (folder / label).mkdir(parents=True)
+        for number in range(count):
+            scan = Image.fromarray(rng.integers(0, brightest, (4, 4), np.uint16))
+            scan.save(folder / label / f"{number}.png")
+            if untidy:
+                scan.save(folder / label / f"{number} copy.png")
+                Image.fromarray(rng.random((4, 4)) > 0.5).save(folder / label / f"{number}_mask.png")
+
+
+def write_tracks(path):
+    """Write untidy tracks across the date line, with a counter of the rows and two spellings of each ship."""
+    rng = np.random.default_rng(0)
+    lines = ["counter,id,ship,latitude,longitude,speed,label"]
+    for track in range(36):
+        ship = f"{'sS'[track % 2]}{track // 2}"
+        for longitude in 179.5, 179.9, -179.8:
+            speed = 500 if len(lines) == 5 else rng.normal(10 + 3 * (track >= 18))
+            place = f"{rng.normal():.2f},{longitude}"
+            lines.append(f"{len(lines)},t{track},{ship},{place},{speed:.1f},{'ab'[track >= 18]}")
+    path.write_text("\n".join(lines) + "\n")

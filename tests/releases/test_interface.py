@@ -1,4 +1,4 @@
-"""Programs and commands written for a release keep working. If a test here fails, mend the code, not the record."""
+"""Programs and commands written for a release keep working. If a test here fails, fix the code, not the record."""
 
 import typing
 

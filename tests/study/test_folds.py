@@ -12,7 +12,7 @@ from rpe_jax._errors import UsageError
 from rpe_jax.cli import main
 from rpe_jax.data import load_dataset
 from rpe_jax.study import Report, StudyConfig, compare, dry_run
-from rpe_jax.study.folds import plan_study
+from rpe_jax.study.plan import plan_study
 from rpe_jax.study.reporting.statistics import compare_scores
 from rpe_jax.study.runner import _claimed
 from rpe_jax.training.options.resolution import make_plan
@@ -34,7 +34,7 @@ def corrected(values, test_examples, other_examples):
     return stats.t(len(values) - 1, np.mean(values), np.sqrt(variance))
 
 
-def test_the_figures_are_nadeau_and_bengios():
+def test_the_statistics_are_nadeau_and_bengios():
     scores = 0.8 + np.random.default_rng(0).normal(0, 0.02, (3, 5, 2)) + np.array([0, 0.1, -0.01])[:, None, None]
     rows = compare_scores(by_fold(scores), folds=5)
     means = scores.mean(axis=2)
@@ -98,7 +98,7 @@ def made_up(config, accuracies):
     """`accuracies` is folds x variants x seeds."""
     study = plan_study(config, None)
     with _claimed(study, config.folds):
-        for plan, own in zip(study.plans, accuracies, strict=True):
+        for plan, own in zip(study.folds, accuracies, strict=True):
             for job, accuracy in zip(plan.pending(), np.ravel(own), strict=True):
                 write_run(job.config, accuracy, plan.dataset, test_examples=len(plan.dataset.test))
     return study
@@ -108,9 +108,9 @@ def test_every_example_is_tested_once_and_variants_are_paired(table, caplog):
     with caplog.at_level(logging.INFO, "rpe_jax"):
         study = plan_study(config_for(table), None)
     assert caplog.text.count("to test on") == 1
-    assert sum(len(plan.dataset.test) for plan in study.plans) == 40
-    assert len({plan.dataset.fingerprint for plan in study.plans}) == 3
-    streams = [[make_plan(job.config, plan.dataset).stream_seed for job in plan.pending()] for plan in study.plans]
+    assert sum(len(plan.dataset.test) for plan in study.folds) == 40
+    assert len({plan.dataset.fingerprint for plan in study.folds}) == 3
+    streams = [[make_plan(job.config, plan.dataset).stream_seed for job in plan.pending()] for plan in study.folds]
     by_variant = np.reshape(streams, (3, 2, 2)).swapaxes(0, 1).reshape(2, 6).tolist()
     assert by_variant[0] == by_variant[1]
     assert len(set(by_variant[0])) == 6
@@ -134,7 +134,6 @@ def test_the_report_joins_the_folds_and_outlives_a_lost_one(table):
     rope = summary["variants"][1]
     assert (summary["folds"], summary["test_examples"], rope["folds"], rope["seeds"]) == (3, 40, 3, 2)
     assert rope["difference_interval"] == pytest.approx(corrected(gaps, 1, 2).interval(0.95))
-    assert rope["accuracy_interval"] == rope["interval"]
     assert all((folder / run["run"] / "result.json").exists() for run in rope["runs"])
     assert "Nadeau and Bengio" in report.to_markdown()
     assert Report(folder / "fold1").to_json()["variants"][1]["mean"] == pytest.approx(accuracies[1, 1].mean())

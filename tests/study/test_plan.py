@@ -7,8 +7,8 @@ import rpe_jax
 from rpe_jax import UsageError
 from rpe_jax.data import load_dataset
 from rpe_jax.study import StudyConfig, Variant
-from rpe_jax.study.folder import record_failure
-from rpe_jax.study.plan import StudyPlan
+from rpe_jax.study.folder import Failure, record_failure
+from rpe_jax.study.plan import FoldPlan
 from rpe_jax.study.runner import _choose_rate
 from rpe_jax.training.options import presets
 from tests.study.made_up import DATASET, planned, tiny_dataset, write_run, write_study
@@ -102,13 +102,13 @@ def test_the_default_data_is_decided_once(tmp_path, monkeypatch, caplog):
 
 def test_the_sweep_chooses_on_validation_and_waits_for_a_crashed_trial(tmp_path):
     plan = planned(tmp_path, encodings=["rope"], learning_rates=[0.3, 0.1, 0.2], seeds=2)
-    (entry,), (low, middle, high) = plan.wanted, plan.trials()
+    (entry,), (low, middle, high) = plan.wanted, plan.trials(plan.wanted)
     assert all(job.config.skip_test and job.config.seed > 1 for job in (low, middle, high))
     write_run(low.config, 0.9, validation_accuracy=0.5)
     write_run(middle.config, 0.1, validation_accuracy=0.6)
-    record_failure(high.run, {"error": "killed", "diverged": False})
+    record_failure(high.run, Failure("training", "killed", diverged=False))
     assert not _choose_rate(plan, entry)
-    record_failure(high.run, {"error": "nan", "diverged": True})
+    record_failure(high.run, Failure("training", "nan", diverged=True))
     assert _choose_rate(plan, entry)
     assert [(job.config.learning_rate, job.config.skip_test) for job in plan.pending()] == [(0.2, False)] * 2
 
@@ -125,10 +125,10 @@ depth = 3
 """
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_study_file(tmp_path, codec):
     (path := tmp_path / "study.toml").write_text(TOML, codec, newline="\r\n")
-    plan = StudyPlan(StudyConfig.from_toml(path, seeds=1, out=tmp_path), DATASET)
+    plan = FoldPlan(StudyConfig.from_toml(path, seeds=1, out=tmp_path), DATASET)
     assert [(job.name, job.config.depth) for job in plan.pending()] == [("rope, seed 0", 2), ("größer, seed 0", 3)]
     assert StudyConfig.from_toml(path, encodings=["none"]).all_variants() == [Variant("none")]
 

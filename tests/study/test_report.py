@@ -14,7 +14,7 @@ from scipy import stats
 
 from rpe_jax import UsageError
 from rpe_jax.study import Report, Variant
-from rpe_jax.study.folder import record_failure
+from rpe_jax.study.folder import Failure, record_failure
 from tests.study.made_up import planned, tiny_dataset, write_run, write_study
 
 ACCURACIES = [[0.90, 0.92, 0.91], [0.95, 0.971, 0.962], [0.91, 0.90, 0.92]]
@@ -77,6 +77,14 @@ def test_the_encoding_none_does_not_read_as_no_variant(tmp_path):
     assert str(Report(tmp_path / "study")) == "Worse than rope: 'none'."
 
 
+def test_the_headline_says_that_one_seed_is_too_few(tmp_path):
+    write_study(tmp_path / "study", [[0.5, None], [0.6, None], [None, 0.7]], encodings=["rope", "cayley", "alibi"])
+    assert str(Report(tmp_path / "study")) == (
+        "One seed is not enough to compare cayley with rope. Train more seeds, as with compare --seeds 5. "
+        "No seed has finished for both rope and: alibi."
+    )
+
+
 @pytest.mark.parametrize("other", [{"sweep_examples": 10}, {"offset": [9.0, 9.0]}])
 def test_probes_with_other_options_are_not_pooled(study, other):
     for index, path in enumerate(sorted(study.folder.path.glob("runs/*/*/probes/probes.json"))):
@@ -99,9 +107,6 @@ def test_a_plain_folder_pools_by_content(tmp_path):
     runs = {"a": {}, "b/x": {"seed": 1, "encoding": "sparse-cayley(fraction=0.1)"}, "c": {"epochs": 3}, "copy": {}}
     for name, changes in (runs | {"tuning": {"skip_test": True}}).items():
         write_run(dataclasses.replace(config, out=tmp_path / "runs" / name, **changes), 0.5)
-    record = json.loads((older := tmp_path / "runs/a/config.json").read_text())
-    del record["model"]["norm_epsilon"]  # as if the option had been added since
-    older.write_text(json.dumps(record))
     found = [(row["label"], row["seeds"]) for row in variants(tmp_path / "runs")]
     assert found == [("sparse-cayley", 2), ("sparse-cayley [epochs=3]", 1)]
     assert sorted(problems(tmp_path / "runs")) == [("copy", "left out"), ("tuning", "left out")]
@@ -112,30 +117,47 @@ def test_runs_on_different_data_are_never_pooled(study):
     write_run(config, 0.1, other)
     with pytest.raises(UsageError, match="never pooled"):
         Report(study.folder.path)
-    assert [row["mean_accuracy"] for row in variants(study.folder.path, data=other.fingerprint)] == [0.1]
-    assert variants(study.folder.path, data=study.dataset.fingerprint)[0]["mean_accuracy"] == pytest.approx(0.91)
+    assert [row["mean"] for row in variants(study.folder.path, data=other.fingerprint)] == [0.1]
+    assert variants(study.folder.path, data=study.dataset.fingerprint)[0]["mean"] == pytest.approx(0.91)
 
 
 def test_a_failed_baseline_and_damaged_runs_are_shown(tmp_path):
     plan = write_study(tmp_path, [[None, None, None], [0.5, 0.6, 0.7]], encodings=["rope", "none"])
-    record_failure(plan.folder.run(plan.wanted[0], 0), {"error": "The loss is nan"})
+    record_failure(plan.folder.run(plan.wanted[0], 0), Failure("training", "The loss is nan"))
     (plan.folder.run(plan.wanted[1], 1) / "result.json").write_text("{")
     (plan.folder.run(plan.wanted[1], 2) / "config.json").write_text('{"format_version": 1, "model": 3}')
     statuses = [("seed0", "failed"), ("seed1", "not started"), ("seed2", "not started")]
     assert problems(tmp_path) == [("seed2", "unreadable"), ("seed1", "unreadable"), *statuses]
     row = variants(tmp_path)[1]
-    assert (row["mean_accuracy"], row["accuracy_interval"], row["difference"]) == (0.5, None, None)
+    assert (row["mean"], row["interval"], row["difference"]) == (0.5, None, None)
     page = Report(tmp_path).write().read_text("utf-8")
     assert "The loss is nan" in page and "has no finished run" in page
 
 
+def test_probes_that_name_no_metric_are_of_accuracy(study):
+    for path in study.folder.path.rglob("probes.json"):
+        path.write_text(path.read_text().replace('"metric": "accuracy", ', ""))
+    assert Report(study.folder.path).to_json()["probe_metric"] == "accuracy"
+    assert planned(study.folder.path, encodings=ENCODINGS, probes=True).pending() == []
+
+
 def test_times_are_interleaved_only_if_all_variants_were(study):
-    samples = {entry.folder: {"train_step_ms": [9, 10, 50], "inference_ms": [2]} for entry in study.wanted}
+    samples = {
+        entry.folder: {"train_step_ms": [9, 10, 50], "inference_ms": [2], "startup_seconds": 1}
+        for entry in study.wanted
+    }
     for timed, expected in ((samples, ("interleaved", 4, 2)), (dict([*samples.items()][:2]), ("separate", 44, 3))):
-        study.folder.timing.write_text(json.dumps({"device": "cpu", "variants": timed}))
+        study.folder.timing.write_text(json.dumps({"device": "cpu", "devices": 1, "variants": timed}))
         summary = Report(study.folder.path).to_json()
         row = summary["variants"][0]
         assert (summary["timing"], row["train_seconds"], row["inference_ms_per_batch"]) == expected
+
+
+def test_the_table_of_costs_shows_the_compiling_of_all_runs(study):
+    report = Report(study.folder.path)
+    row = report.to_json()["variants"][0]
+    assert row["compile_seconds"] == 7 * len(row["runs"])
+    assert "Compiling, s" in report.to_markdown()
 
 
 def test_a_report_imports_nothing_that_its_files_name(study, tmp_path, monkeypatch):
@@ -151,7 +173,7 @@ def test_a_report_imports_nothing_that_its_files_name(study, tmp_path, monkeypat
 def test_the_figures_draw_the_results(study):
     figures = Report(study.folder.path).figures()
     sparse = figures["sparsity"].axes[0].lines[0].get_xydata()
-    assert sparse.ravel().tolist() == pytest.approx([0.1, 91, 0.5, 96.1])
+    assert sparse.ravel().tolist() == pytest.approx([0.1, 0, 0.5, 5.1])
     assert figures["forest"].axes[0].containers[0][0].get_xdata()[0] == pytest.approx(5.1)
 
 

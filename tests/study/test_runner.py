@@ -13,7 +13,7 @@ import pytest
 
 from rpe_jax import UsageError
 from rpe_jax.study import Report, StudyConfig, compare
-from rpe_jax.study.execution import worker
+from rpe_jax.study.execution import pool
 from rpe_jax.study.runner import run_study
 from tests.study.made_up import DATASET, TINY
 
@@ -59,15 +59,15 @@ def alive(pid):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
 def test_a_study_survives_a_killed_worker_a_stop_and_a_kill_with_the_same_accuracies(tmp_path, monkeypatch):
-    study, start = tmp_path / "study", worker.Worker.start
+    study, start = tmp_path / "study", pool.Worker.start
 
-    def kill_at_seed_0(self, job, source):
+    def kill_at_seed_0(self, job):
         if job.name.endswith("seed 0"):
             os.kill(self.process.pid, signal.SIGKILL)
-        start(self, job, source)
+        start(self, job)
 
     with monkeypatch.context() as patch:
-        patch.setattr(worker.Worker, "start", kill_at_seed_0)
+        patch.setattr(pool.Worker, "start", kill_at_seed_0)
         run_study(StudyConfig(out=study, workers=1, **LONG), DATASET, False)
     summary = Report(study).to_json()
     (problem,) = summary["problems"]

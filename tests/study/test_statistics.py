@@ -9,7 +9,7 @@ def by_seed(rows):
     return [dict(enumerate(row)) for row in np.asarray(rows).tolist()]
 
 
-def test_the_figures_are_scipys():
+def test_the_statistics_are_scipys():
     scores = 0.9 + np.random.default_rng(0).normal(0, 0.01, (3, 6)) + [[0], [0.05], [-0.04]]
     baseline, *others = compare_scores(by_seed(scores))
     assert baseline.interval == pytest.approx(stats.ttest_1samp(scores[0], 0).confidence_interval())

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from rpe_jax.study.execution import slots
+from rpe_jax.study.execution import pool
 from rpe_jax.study.execution.pool import next_job
 
 
@@ -20,16 +20,16 @@ def test_two_workers_compile_as_little_as_keeps_both_busy(variants, compilations
 
 
 def test_each_gpu_gets_a_worker(monkeypatch):
-    monkeypatch.setattr(slots, "find_accelerators", lambda: ("gpu", 2))
+    monkeypatch.setattr(pool, "find_accelerators", lambda: ("gpu", 2))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-ab")
-    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots.local_slots(None, 0)] == ["5", "GPU-ab"]
-    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in slots.local_slots(3, 0)] == ["5", "GPU-ab", "5"]
+    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in pool.local_slots(None, 0)] == ["5", "GPU-ab"]
+    assert [slot.environment["CUDA_VISIBLE_DEVICES"] for slot in pool.local_slots(3, 0)] == ["5", "GPU-ab", "5"]
 
 
 def test_workers_share_no_core_and_fit_the_memory(monkeypatch):
-    monkeypatch.setattr(slots, "find_accelerators", lambda: ("cpu", 1))
+    monkeypatch.setattr(pool, "find_accelerators", lambda: ("cpu", 1))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 6, 7}, raising=False)
-    monkeypatch.setattr(slots, "_core_quota", lambda: 8)
-    monkeypatch.setattr(slots, "host_memory", lambda: 16 << 30)
-    assert [slot.cores for slot in slots.local_slots(None, 0)] == [(2,), (3,), (6,), (7,)]
-    assert [slot.cores for slot in slots.local_slots(None, 3 << 30)] == [(2, 6), (3, 7)]
+    monkeypatch.setattr(pool, "_core_quota", lambda: 8)
+    monkeypatch.setattr(pool, "host_memory", lambda: 16 << 30)
+    assert [slot.cores for slot in pool.local_slots(None, 0)] == [(2,), (3,), (6,), (7,)]
+    assert [slot.cores for slot in pool.local_slots(None, 3 << 30)] == [(2, 6), (3, 7)]

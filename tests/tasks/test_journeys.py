@@ -1,14 +1,18 @@
 """Every task goes through every command."""
 
+import csv
 import json
 from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
+from rpe_jax._text import csv_text
 from rpe_jax.cli import main
 from rpe_jax.nn.architectures import ARCHITECTURES
+from rpe_jax.study import Report
 from rpe_jax.tasks import TASKS
 from tests.releases.samples import write_backbone
 from tests.releases.stored import printed
@@ -147,3 +151,58 @@ def test_options_that_do_not_suit_the_task_are_refused(problem, options, message
     assert main(["train", "--data", "data.npz", "--out", "run", *options.split()]) == 2
     assert message in capsys.readouterr().err
     assert not Path("run/config.json").exists()
+
+
+def test_a_run_is_judged_by_its_own_metric(capsys):
+    labels = np.arange(200) % 10 == 0
+    images = np.random.default_rng(0).normal(size=(200, 4, 4)) + 0.7 * labels[:, None, None]
+    np.savez("data.npz", x=images, y=labels)
+    options = f"--encoding none {SMALL} --optimizer adamw --max-steps 20 --learning-rate 0.01 --class-weights 1 0.1"
+    run(f"train --data data.npz {options} --metric auroc --out runs/first")
+    capsys.readouterr()
+    assert run("evaluate runs/first")["metric"] == "auroc"
+    assert "its test accuracy" not in capsys.readouterr().err
+    assert run("evaluate runs/first --metric accuracy")["metric"] == "accuracy"
+    assert "does not beat a constant prediction: its test accuracy" in capsys.readouterr().err
+    assert Report("runs").to_json()["metric"] == "auroc"
+
+
+def test_csv_has_a_column_for_each_class_and_keeps_numbers():
+    names = ["-1", "+2.5", "-1+cmd", "=A1"]
+    np.savez("data.npz", x=np.random.default_rng(0).normal(size=(40, 4, 4)), y=np.array(names * 10))
+    run(f"train --data data.npz --encoding none {SMALL} --optimizer adamw --max-steps 1 --out run")
+    lines = csv.DictReader(printed("predict run data.npz --csv").splitlines())
+    for line, row in zip(lines, run("predict run data.npz"), strict=True):
+        assert {name: float(line[f"probability of {name}"]) for name in names} == row["probabilities"]
+    written = csv_text([{"label": name} for name in names])
+    assert [cell for (cell,) in csv.reader(written.splitlines())] == ["label", "-1", "+2.5", "'-1+cmd", "'=A1"]
+
+
+def test_csv_names_the_targets():
+    rng = np.random.default_rng(0)
+    np.savez("data.npz", x=rng.normal(size=(40, 4, 4)), y=rng.normal(size=(40, 2)), target_names=["age", "weight"])
+    run(f"train --data data.npz --task regression --encoding none {SMALL} --optimizer adamw --max-steps 1 --out run")
+    lines = csv.DictReader(printed("predict run data.npz --csv").splitlines())
+    for line, row in zip(lines, run("predict run data.npz"), strict=True):
+        assert [float(line["value of age"]), float(line["value of weight"])] == row["value"]
+
+
+@pytest.mark.parametrize("architecture", ["mamba", pytest.param("gla", marks=pytest.mark.slow)])
+def test_an_architecture_with_a_table_of_positions_trains_on_dates(architecture):
+    rng = np.random.default_rng(0)
+    dates = np.datetime64("2024-01-01") + rng.choice(3000, 160, replace=False)
+    table = {"id": np.arange(160) // 4, "date": dates, "dose": rng.normal(size=160), "label": np.arange(160) // 80}
+    pd.DataFrame(table).to_csv("visits.csv", index=False)
+    options = f"--architecture {architecture} {SMALL} --optimizer adamw --max-steps 1"
+    assert run(f"train --data visits.csv {options} --out run")["encoding"] == "sinusoidal"
+
+
+@pytest.mark.parametrize(
+    ("channels", "depth", "message"),
+    [(3, True, "give --depth-as coordinate"), (4, True, "depth maps of its own"), (3, False, "take blue for depth")],
+)
+def test_a_colour_is_not_taken_for_depth(channels, depth, message, capsys):
+    images = np.random.default_rng(0).random((40, 8, 8, channels))
+    np.savez("data.npz", images=images, labels=np.arange(40) % 2, **({"depth": images[..., 0]} if depth else {}))
+    assert main(["train", "--data", "data.npz", "--depth-channel", "--out", "run"]) == 2
+    assert message in capsys.readouterr().err

@@ -190,7 +190,7 @@ def test_a_study_compares_the_contexts_and_a_table_goes_further_only_on_request(
     rope, learned = study["variants"]
     assert [row["context"] for row in rope["contexts"]] == [8, 16, 32, 64]
     assert learned["probes"]["context 8"]["difference_interval"] == pytest.approx(
-        learned["difference_interval"], abs=1e-4
+        learned["seed_difference_interval"], abs=1e-4
     )
     assert "cannot go further" in learned["skipped_probes"]["context 16"]
     assert Path("study/report/contexts.png").read_bytes().startswith(b"\x89PNG")
@@ -245,3 +245,11 @@ def test_other_runs_have_no_context(command, tiny, capsys):
         flags += ["--data-dir", str(tiny.data_dir), "--out", "probes"]
     assert main([name, str(tiny.finished), *flags]) == 2
     assert "text" in capsys.readouterr().err
+
+
+def test_a_text_without_line_ends_is_continued_from_a_space():
+    Path("line.txt").write_text(" ".join(STORY.split()), "utf-8")
+    run(f"train --data line.txt --encoding rope {FLAGS} --out line")
+    written = run("generate line --tokens 5")
+    assert (written["prompt"], len(written["text"])) == (" ", 5)
+    assert run("generate run --tokens 5")["prompt"] == "\n"

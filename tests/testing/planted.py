@@ -9,7 +9,7 @@ import numpy as np
 import rpe_jax
 from rpe_jax import Encoding
 from rpe_jax.encodings import Cayley, Folded, RoPEMixed
-from rpe_jax.functional.basis import apply_basis
+from rpe_jax.functional.orthogonal import apply_basis
 
 
 def values(positions):

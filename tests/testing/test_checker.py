@@ -89,7 +89,7 @@ def test_an_encoding_that_refuses_two_coordinates_is_checked_with_one():
 def test_after_a_failure_to_start_the_rest_is_skipped_with_the_reason():
     report = check_encoding(planted.Raises())
     assert [check.name for check in report.checks] == list(CHECKS)
-    assert {(check.status, check.message) for check in report.checks[1:]} == {("skipped", "Mend init first.")}
+    assert {(check.status, check.message) for check in report.checks[1:]} == {("skipped", "Fix init first.")}
     assert "FAILED   init" in str(report)
     assert str(report).endswith(f"0 passed, 1 failed, {len(CHECKS) - 1} skipped")
 

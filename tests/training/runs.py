@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from rpe_jax.data import load_dataset
+from rpe_jax.engine import Trainer
 from rpe_jax.training import ExperimentConfig, run_experiment
 from rpe_jax.training.run.checkpoints import load_checkpoint, saved_steps
 from rpe_jax.training.run.folder import RunFolder
@@ -110,7 +111,10 @@ def outcome(path):
 
 @contextlib.contextmanager
 def at_step(step, action):
-    """Call `action` when training reports this step."""
+    """Call `action` when training reports this step.
+
+    Steps are dispatched singly, or a whole tiny epoch would be under way. That must not change a bit of the result.
+    """
     stepped = Monitor.stepped
 
     def watch(self, number, loss):
@@ -120,6 +124,7 @@ def at_step(step, action):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Monitor, "stepped", watch)
+        patch.setattr(Trainer, "_next_dispatch", lambda self, rows: rows[:1])
         yield
 
 

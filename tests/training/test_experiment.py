@@ -51,7 +51,7 @@ def test_every_key_of_the_result(tiny):
     commonest = np.bincount(tiny.dataset.train.labels).argmax()
     assert result.pop("baseline_metrics")["accuracy"] == (tiny.dataset.test.labels == commonest).mean()
     assert result == scores | {
-        "format_version": 1,
+        "format_version": 2,
         "task": "classification",
         "dataset": "mnist",
         "encoding": "cayley",
@@ -61,6 +61,9 @@ def test_every_key_of_the_result(tiny):
         "parameters": sum(array.size for array in weights.values()),
         "epochs": 4,
         "steps": STEPS,
+        "kept_step": STEPS,
+        "logit_scale": 1.0,
+        "linear_baseline": None,
         "batch_size": 10,
         "resumed_from_step": 0,
         "test_examples": TEST_EXAMPLES,
@@ -72,9 +75,10 @@ def test_every_key_of_the_result(tiny):
 
 def test_the_folder_records_a_run_that_learns(tiny):
     names = {path.name for path in tiny.finished.iterdir()} - {".lock", "evaluation.png"}  # if evaluated
-    assert names == {"config.json", "metrics.jsonl", "checkpoints", "curves.png", "result.json"}
+    of_examples = {"seen.npy", "splits.csv", "predictions.csv", "jackknife.json"}
+    assert names == {"config.json", "metrics.jsonl", "checkpoints", "curves.png", "result.json", *of_examples}
     rows = RunFolder(tiny.finished).metrics()
-    assert [(row["format_version"], row["epoch"], row["step"]) for row in rows] == [(1, n, 9 * n) for n in (1, 2, 3, 4)]
+    assert [(row["format_version"], row["epoch"], row["step"]) for row in rows] == [(2, n, 9 * n) for n in (1, 2, 3, 4)]
     assert rows[-1]["train_loss"] < rows[0]["train_loss"] - 0.2
     with Image.open(tiny.finished / "curves.png") as picture:
         assert len(picture.convert("RGB").getcolors(1 << 24)) > 50
@@ -130,14 +134,14 @@ def test_a_changed_preset_or_a_new_option_does_not_change_a_stored_run(tiny, tmp
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda record: record.update(format_version=2), "Upgrade rpe_jax"),
-        (lambda record: record.update(mixup=0.2), "does not know .*mixup"),
-        (lambda record: record["model"].update(registers_=4), "does not know .*registers_"),
+        (lambda record: record.update(format_version=3), "Upgrade rpe_jax"),
+        (lambda record: record.update(mixup=0.2), "mixup.* does not know"),
+        (lambda record: record["model"].update(registers_=4), "registers_.* does not know"),
         (lambda record: record.pop("dataset"), "option missing"),
         (lambda record: record.update(model=[]), "option missing"),
         (lambda record: record["model"].update(encoding=3), "option missing"),
         (lambda record: record["model"].update(mlp_ratio=3), "does not fit the model"),
-        (lambda record: record.clear(), "not the config.json of an rpe_jax run"),
+        (lambda record: record.clear(), "config.json cannot be read .*no format_version"),
     ],
 )
 def test_an_edited_config_is_explained(change, message, tiny, tmp_path):
@@ -164,7 +168,8 @@ def test_a_module_that_only_the_runs_label_names_is_not_imported(tiny, tmp_path,
 
 def test_the_default_folder_follows_the_options(tiny):
     def folder(**changes):
-        return experiment.default_folder(make_plan(tiny.config(None, **changes), tiny.dataset))
+        config = tiny.config(None, **changes)
+        return experiment.default_folder(make_plan(config, tiny.dataset), config)
 
     assert folder() == folder(devices=2)
     assert len({folder(), folder(seed=1), folder(learning_rate=0.1)}) == 3

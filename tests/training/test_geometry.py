@@ -8,7 +8,7 @@ from scipy.spatial.distance import pdist
 
 from rpe_jax._errors import UsageError
 from rpe_jax.data import POINTS, AugmentationKeys, Dataset
-from rpe_jax.data.inputs.rotation import random_rotation
+from rpe_jax.data.inputs.augmentation import random_rotation
 from rpe_jax.training import ExperimentConfig, predict, run_experiment
 from rpe_jax.training.options.resolution import make_plan, require_effect
 from tests.data.samples import clouds
@@ -39,7 +39,7 @@ def test_each_example_turns_its_own_way_about_its_centroid_with_its_offsets():
     batch = dataset.train.take([0, 0]).examples()
     keys = jax.random.split(jax.random.key(0), 2)
     turned = jax.jit(POINTS.augmented, static_argnums=(1, 2))(
-        batch, plan.preprocessing, plan.augmentation, AugmentationKeys(keys, keys, keys, keys[0]), None
+        batch, plan.preprocessing, plan.augmentation, AugmentationKeys(keys, keys, keys, keys[0])
     )
     real = batch.mask[0]
     before = batch.positions[0, real]
@@ -57,7 +57,7 @@ def test_rotations_that_cannot_apply_are_refused():
     times = Dataset.from_arrays(features, [0, 1] * 10, positions=rng.normal(size=(20, 4)))
     cells = Dataset.from_arrays(features, [0, 1] * 10, positions=rng.integers(0, 3, (20, 4, 2)))
     for dataset, options, message in [
-        (DATASET, {}, "rotate applies to tokens"),
+        (DATASET, {}, "rotate applies to volumes and tokens"),
         (times, {}, "two or more coordinates"),
         (cells, {"encoding": "learned"}, "needs whole-number positions"),
         (cells, {"encoding": "none"}, "never reads the positions"),

@@ -8,7 +8,7 @@ from flax import nnx
 from benchmarks.workload import random_dataset
 from rpe_jax import UsageError
 from rpe_jax.diagnostics import ProbeOptions
-from rpe_jax.nn.kan.rational import rational_functions
+from rpe_jax.nn.kan import rational_functions
 from rpe_jax.training import ExperimentConfig, evaluate_run, load_model, probe_run
 from rpe_jax.training.options.resolution import make_plan
 from rpe_jax.training.run.building import build_model

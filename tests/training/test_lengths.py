@@ -9,13 +9,12 @@ import pytest
 from flax import nnx
 
 from rpe_jax.data import Augmentation, Dataset, LazyRows, Preprocessing
-from rpe_jax.engine import compiling, lengths
-from rpe_jax.engine.batches import epoch_rows
+from rpe_jax.engine import batches, compiling
+from rpe_jax.engine.batches import LengthLayout, choose_buckets, epoch_rows
 from rpe_jax.engine.devices import make_mesh
 from rpe_jax.engine.evaluator import Evaluator
-from rpe_jax.engine.lengths import LengthLayout, choose_sizes
 from rpe_jax.engine.steps import Recipe
-from rpe_jax.engine.trainer import Feeding, Trainer
+from rpe_jax.engine.trainer import PrefetchConfig, Trainer
 from rpe_jax.nn import VisionTransformer, create_experimental_vit
 from rpe_jax.training import ExperimentConfig, predict, run_experiment
 from tests.training.runs import outcome, stopping_at
@@ -43,12 +42,12 @@ def uneven(task, **options):
 @pytest.fixture
 def any_saving(monkeypatch):
     """Tiny data is cut up too."""
-    monkeypatch.setattr(lengths, "_LEAST_WORK", 0)
-    monkeypatch.setattr(lengths, "_MOST_SIZES", 2)
+    monkeypatch.setattr(batches, "_LEAST_WORK", 0)
+    monkeypatch.setattr(batches, "_MOST_BUCKETS", 2)
 
 
 def never_cut(monkeypatch):
-    monkeypatch.setattr(compiling, "choose_sizes", lambda *arguments: None)
+    monkeypatch.setattr(compiling, "choose_buckets", lambda *arguments: None)
 
 
 def model_for(dataset, **options):
@@ -57,7 +56,7 @@ def model_for(dataset, **options):
     return VisionTransformer(**SHAPE, depth=1, encoding="rope", rngs=nnx.Rngs(0), **options)
 
 
-def trainer_for(dataset, devices=1, feeding=None, batch_size=7):
+def trainer_for(dataset, devices=1, prefetch=None, batch_size=7):
     recipe = Recipe(
         task=dataset.make_task(),
         optimizer=SGD,
@@ -66,7 +65,7 @@ def trainer_for(dataset, devices=1, feeding=None, batch_size=7):
         augmentation=Augmentation(position_rescale=2),
     )
     model = model_for(dataset, dropout=0.2, stochastic_depth=0.2)
-    return Trainer(model, recipe, dataset.train, seed=0, mesh=make_mesh(devices), feeding=feeding)
+    return Trainer(model, recipe, dataset.train, seed=0, mesh=make_mesh(devices), prefetch=prefetch)
 
 
 def after_an_epoch(trainer, dataset):
@@ -78,19 +77,21 @@ def after_an_epoch(trainer, dataset):
 @pytest.mark.slow
 @pytest.mark.usefixtures("any_saving")
 @pytest.mark.parametrize(
-    ("task", "devices", "feeding", "batch_size"),
+    ("task", "devices", "prefetch", "batch_size"),
     [
         ("classification", 2, None, 7),
-        pytest.param("token-regression", 1, Feeding(resident=True, steps=2, ahead=4), 7, marks=pytest.mark.slow),
-        pytest.param("token-regression", 4, Feeding(resident=False, steps=1, ahead=2), 50, marks=pytest.mark.slow),
+        pytest.param("token-regression", 1, PrefetchConfig(resident=True, steps=2, ahead=4), 7, marks=pytest.mark.slow),
+        pytest.param(
+            "token-regression", 4, PrefetchConfig(resident=False, steps=1, ahead=2), 50, marks=pytest.mark.slow
+        ),
     ],
 )
-def test_steps_equal_those_with_all_the_padding(task, devices, feeding, batch_size, monkeypatch):
-    monkeypatch.setattr("rpe_jax.data.split.LARGE_BYTES", 0 if feeding is None else 2**27)
+def test_steps_equal_those_with_all_the_padding(task, devices, prefetch, batch_size, monkeypatch):
+    monkeypatch.setattr("rpe_jax.data.split.LARGE_BYTES", 0 if prefetch is None else 2**27)
     dataset = uneven(task)
-    cut = trainer_for(dataset, devices, feeding, batch_size)
+    cut = trainer_for(dataset, devices, prefetch, batch_size)
     assert isinstance(cut.program.layout, LengthLayout)
-    assert len(cut.program.layout.sizes) == 2
+    assert len(cut.program.layout.buckets) == 2
     never_cut(monkeypatch)
     whole = trainer_for(dataset, batch_size=batch_size)
     np.testing.assert_allclose(after_an_epoch(cut, dataset), after_an_epoch(whole, dataset), atol=2e-5)
@@ -105,7 +106,7 @@ def test_scores_and_outputs_equal_those_with_all_the_padding(task, monkeypatch):
     task = dataset.make_task()
     preprocessing = Preprocessing(mean=dataset.mean, std=dataset.std)
     evaluator = Evaluator(model_for(dataset), split.kind, batch_size=7, preprocessing=preprocessing, mesh=make_mesh(2))
-    assert len({batch.tokens for batch in evaluator.batches(split)}) == 2
+    assert len(evaluator._groups(split)) == 2
     outputs = list(evaluator.outputs(split))
     scores = task.score(evaluator.outcomes(split, task))
     never_cut(monkeypatch)
@@ -159,19 +160,19 @@ def padded_tokens(batch, sizes):
     ids=["one-long", "rare-long", "log-normal"],
 )
 def test_the_padding_is_less_than_the_real_tokens(lengths):
-    sizes = choose_sizes(lengths, lengths.max(), 32, make_mesh(1))
+    sizes = choose_buckets(lengths, lengths.max(), 32, make_mesh(1))
     assert len(sizes) <= 6
     batches = np.array_split(np.random.default_rng(1).permutation(lengths), len(lengths) // 32 + 1)
     assert sum(padded_tokens(batch, sizes) for batch in batches) < 2 * lengths.sum()
 
 
 def test_small_or_even_data_is_compiled_once():
-    assert choose_sizes(np.arange(200) % 20 + 7, 29, 16, make_mesh(1)) is None
-    assert choose_sizes(np.arange(20_000) % 5 + 96, 100, 16, make_mesh(1)) is None
+    assert choose_buckets(np.arange(200) % 20 + 7, 29, 16, make_mesh(1)) is None
+    assert choose_buckets(np.arange(20_000) % 5 + 96, 100, 16, make_mesh(1)) is None
 
 
 def test_a_long_example_in_another_split_costs_training_nothing():
-    assert [size.tokens for size in choose_sizes(np.full(300, 10), 2000, 16, make_mesh(1))] == [10]
+    assert [size.tokens for size in choose_buckets(np.full(300, 10), 2000, 16, make_mesh(1))] == [10]
 
 
 def test_a_step_is_sent_the_real_tokens(monkeypatch):

@@ -7,7 +7,7 @@ from scipy import signal
 
 from rpe_jax._errors import UsageError
 from rpe_jax.data import Dataset, load_dataset
-from rpe_jax.nn.stems.series import SeriesStem
+from rpe_jax.nn.stem_layers import SeriesEmbedding
 from rpe_jax.training import ExperimentConfig, export_run, predict, probe_run, run_experiment
 from rpe_jax.training.options.resolution import make_plan
 from tests.study.made_up import DATASET
@@ -29,10 +29,10 @@ def stem_oracle(stem, series):
 
 
 def test_the_stem_is_its_oracle_whatever_the_padding_holds():
-    stem = SeriesStem(6, 2, 8, rngs=nnx.Rngs(0))
+    stem = SeriesEmbedding(6, 2, 8, rngs=nnx.Rngs(0))
     steps = np.random.default_rng(0).normal(size=(2, 20, 2)).astype(np.float32)
     lengths = np.array([20, 9])
-    tokens = nnx.jit(SeriesStem.__call__)(stem, steps, np.arange(20) < lengths[:, None])
+    tokens = nnx.jit(SeriesEmbedding.__call__)(stem, steps, np.arange(20) < lengths[:, None])
     for ours, series, length in zip(tokens, steps, lengths, strict=True):
         expected = stem_oracle(stem, series[:length].astype(np.float64))
         np.testing.assert_allclose(ours[: len(expected)], expected, atol=1e-4)

@@ -11,7 +11,7 @@ from PIL import Image
 from rpe_jax import UsageError, grid_positions
 from rpe_jax.cli import main
 from rpe_jax.data import Dataset
-from rpe_jax.nn.weights import weights_of
+from rpe_jax.nn.conversion import weights_of
 from rpe_jax.pretrained import load_pretrained
 from rpe_jax.training import ExperimentConfig, evaluate_run, export_run, load_model, predict, run_experiment
 from rpe_jax.training.options.resolution import make_plan

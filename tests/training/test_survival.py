@@ -11,10 +11,10 @@ import pytest
 from rpe_jax._errors import UsageError
 from rpe_jax.cli import main
 from rpe_jax.training import RunError, load_model
-from rpe_jax.training.run import checkpoints, experiment, loop
+from rpe_jax.training.run import checkpoints, loop
 from rpe_jax.training.run.checkpoints import saved_steps
 from rpe_jax.training.run.folder import RunFolder
-from rpe_jax.training.run.signals import stop_requests
+from rpe_jax.training.run.loop import stop_requests
 from rpe_jax.training.stored.opening import open_run
 from tests.training.runs import STEPS, at_step, contents, python, stopping_at
 
@@ -22,7 +22,7 @@ from tests.training.runs import STEPS, at_step, contents, python, stopping_at
 @pytest.fixture(autouse=True)
 def no_picture(monkeypatch, tiny):
     tiny.finished  # noqa: B018 - the shared run has a real one
-    monkeypatch.setattr(experiment, "draw_curves", lambda *_: None)
+    monkeypatch.setattr("rpe_jax.training.run.results.draw_curves", lambda *_, **__: None)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from rpe_jax import UsageError
 from rpe_jax.cli import main
 from rpe_jax.engine import compiling, devices
 from rpe_jax.training.options.resolution import make_plan
-from rpe_jax.training.run import experiment, memory
+from rpe_jax.training.run import building, experiment
 from rpe_jax.training.run.building import build_model
 from tests.training.runs import python
 
@@ -58,14 +58,14 @@ def test_training_is_refused_before_the_model_is_built(options, message, tiny, t
 def test_a_stored_run_refuses_a_huge_resolution(command, tiny, capsys):
     name, flag = command
     assert main([name, str(tiny.finished), flag, "4000x4000", "--data-dir", str(tiny.data_dir)]) == 2
-    assert re.search(NEEDS, capsys.readouterr().err)
+    assert re.search(f"{NEEDS}|On a CPU the limit is 250,000 tokens", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("options", [{"depth": 3}, {"token_mixer": ("softmax", "linear"), "depth": 2}], ids=str)
 def test_the_count_of_weights_is_the_built_models(options, tiny):
     plan = make_plan(tiny.config("unused", **options), tiny.dataset)
     built = jax.eval_shape(lambda: jax.tree.leaves(build_model(plan)))
-    assert memory._count_weights(plan) == sum(array.size for array in built)
+    assert building._count_weights(plan) == sum(array.size for array in built)
 
 
 @pytest.mark.slow
@@ -73,7 +73,7 @@ def test_what_the_estimate_misses_is_refused_once_the_step_is_compiled(tiny, tmp
     monkeypatch.setattr(experiment, "require_room", lambda *_, **__: None)
     monkeypatch.setattr(devices, "memory_for_this_process", lambda: 1000)
     monkeypatch.setattr(compiling, "_compile", compiling._compile.__wrapped__)
-    with pytest.raises(UsageError, match="One step would need"):
+    with pytest.raises(UsageError, match="one step's intermediate arrays"):
         tiny.train(tmp_path / "run")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from rpe_jax._errors import UsageError
 from rpe_jax.data.points.tokens import Tokens, require_lengths
 from rpe_jax.data.readers import limits
-from rpe_jax.data.schema import Request, Schema
+from rpe_jax.data.schema import Request, TokenSchema
 
 _SHAPES = (
     "Positions are [examples, tokens, coordinates] and features [examples, tokens, features], with a mask "
@@ -23,21 +23,22 @@ class _Layout(NamedTuple):
 
 
 class _TokenType(NamedTuple):
-    features: int | None
-    coords: int | None
+    features: int
+    coords: int
     dates: bool
 
     def __str__(self) -> str:
         return f"{self.features} features and {self.coords} {'dates' if self.dates else 'coordinates'}"
 
 
-def infer_tokens(parts: dict[str, dict[str, Any]], request: Request) -> Schema:
+def infer_tokens(parts: dict[str, dict[str, Any]], request: Request) -> TokenSchema:
     place, part = next(iter(parts.items()))
     found = _type_of(part, _layout(part, place))
-    return request.schema(features=found.features, coords=found.coords, dates=("positions",) if found.dates else ())
+    dates = ("positions",) if found.dates else ()
+    return request.schema(TokenSchema, features=found.features, coords=found.coords, dates=dates)
 
 
-def read_tokens(parts: dict[str, dict[str, Any]], schema: Schema) -> tuple[Tokens, list[int]]:
+def read_tokens(parts: dict[str, dict[str, Any]], schema: TokenSchema) -> tuple[Tokens, list[int]]:
     """Return all parts' real tokens, and how many examples each part has."""
     features = []
     positions = []
@@ -57,7 +58,13 @@ def read_tokens(parts: dict[str, dict[str, Any]], schema: Schema) -> tuple[Token
         features.append(np.zeros((len(positions[-1]), 0)))
         if "inputs" in part and not schema.offsets_as_features:
             features[-1] = _real_rows(part["inputs"], layout).astype(np.float64)
-        _require_usable(features[-1], positions[-1], layout, place)
+        for kind, wrong, fault in (
+            ("positions", ~np.isfinite(positions[-1]), "NaN or infinity. If it is padding, add a mask or lengths."),
+            ("features", np.isinf(features[-1]), "infinity. NaN marks a missing value."),
+        ):
+            if wrong.any():
+                example = np.searchsorted(np.cumsum(layout.lengths), wrong.any(axis=1).argmax(), "right")
+                raise UsageError(f"The {kind} of example {example} in {place} contain {fault}")
         lengths.append(layout.lengths)
     tokens = Tokens.of(np.concatenate(features), list(np.concatenate(positions).T), np.concatenate(lengths))
     return tokens, [len(each) for each in lengths]
@@ -75,7 +82,7 @@ def token_labels(part: dict[str, Any], place: str) -> np.ndarray:
     return labels.reshape(mask.shape)[mask]
 
 
-def _with_lengths_if_single(part: dict[str, Any], schema: Schema) -> dict[str, Any]:
+def _with_lengths_if_single(part: dict[str, Any], schema: TokenSchema) -> dict[str, Any]:
     """One new example may come without the axis of examples."""
     axes = 1 if schema.coords == 1 else 2
     if "positions" in part and part["positions"].ndim == axes and not part.keys() & {"mask", "lengths"}:
@@ -130,30 +137,14 @@ def _layout_from_mask(given: Any, shape: tuple[int, ...]) -> _Layout | None:
     return _Layout(mask, mask.sum(axis=1, dtype=np.int64))
 
 
+def _real_rows(array: Any, layout: _Layout) -> np.ndarray:
+    rows = np.asarray(array)[layout.mask]
+    return rows[:, None] if rows.ndim == 1 else rows
+
+
 def _type_of(part: dict[str, Any], layout: _Layout) -> _TokenType:
     def width(array: Any) -> int:
         return array.shape[-1] if array.ndim > layout.mask.ndim else 1
 
     features = width(part["inputs"]) if "inputs" in part else 0
     return _TokenType(features, width(part["positions"]), part["positions"].dtype.kind == "M")
-
-
-def _real_rows(array: Any, layout: _Layout) -> np.ndarray:
-    rows = np.asarray(array)[layout.mask]
-    return rows[:, None] if rows.ndim == 1 else rows
-
-
-def _require_usable(features: np.ndarray, positions: np.ndarray, layout: _Layout, place: str) -> None:
-    ends = np.cumsum(layout.lengths)
-    unplaced = np.flatnonzero(~np.isfinite(positions).all(axis=1))
-    if unplaced.size:
-        raise UsageError(
-            f"The positions of example {np.searchsorted(ends, unplaced[0], 'right')} in {place} contain NaN or "
-            "infinity. Remove or replace those values or, if they are padding, add a mask or lengths."
-        )
-    infinite = np.flatnonzero(np.isinf(features).any(axis=1))
-    if infinite.size:
-        raise UsageError(
-            f"The features of example {np.searchsorted(ends, infinite[0], 'right')} in {place} contain infinity. NaN "
-            "marks a missing value."
-        )

@@ -1,23 +1,23 @@
-"""Verified downloads that cannot hang, and that go on from where a broken connection left them."""
+"""Finds a published data set: in the data folder, else in the cache, else at its host."""
 
 import contextlib
 import dataclasses
 import hashlib
 import logging
-import math
+import os
 import queue
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple, cast
 
+from rpe_jax._cache import cache_folder
 from rpe_jax._errors import UsageError
 
 PROBE_SECONDS = 5.0  # for the name look-up, any proxy, the connection and the first bytes together
 STALL_SECONDS = 30.0
 RETRY_PAUSES = (0.5, 2.0, 8.0)  # seconds, between attempts that bring no new bytes
-_POLL_SECONDS = 0.1
 _CHUNK_BYTES = 2**13
 
 logger = logging.getLogger("rpe_jax")
@@ -27,8 +27,7 @@ class DownloadError(UsageError):
     """A host did not deliver a file."""
 
 
-@dataclasses.dataclass(frozen=True)
-class RemoteFile:
+class RemoteFile(NamedTuple):
     """A published file, with the size and checksum that it must have."""
 
     url: str
@@ -40,16 +39,70 @@ class RemoteFile:
         return self.url.rpartition("/")[2]
 
     def is_in(self, folder: Path) -> bool:
-        """Whether the folder has an intact copy."""
-        return self.matches(folder / self.name)
-
-    def matches(self, path: Path) -> bool:
-        """Whether a file has the published checksum."""
+        """Whether the folder has a copy with the published checksum."""
         try:
-            with path.open("rb") as file:
+            with (folder / self.name).open("rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
         except OSError:
             return False
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    """Loads a data set whose files can be downloaded.
+
+    Attributes:
+        name: Its folder, in the data folder and in the cache alike.
+        read: Turns that folder into the train and test splits, or into the path of a text.
+        holds: Says whether a folder has files of this format directly in it.
+        files: What to download.
+        torchvision: Where that library keeps it, under its root folder.
+    """
+
+    name: str
+    read: Callable[[Path], Any]
+    holds: Callable[[Path], bool]
+    files: tuple[RemoteFile, ...]
+    torchvision: str = ""
+
+    def __call__(self, data_dir: Path | None) -> Any:
+        try:
+            return self.read(self._own_copy(data_dir) or self._cached_copy(data_dir))
+        except PermissionError as error:
+            raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+    def _own_copy(self, data_dir: Path | None) -> Path | None:
+        if data_dir is None:
+            return None
+        folder = data_dir / self.name
+        if folder.is_dir():
+            return folder / "raw" if self.holds(folder / "raw") else folder  # torchvision's, where case is ignored
+        if os.path.lexists(folder):
+            raise UsageError(f"{folder} is a file or a broken link. It must be the folder of {self.name}.")
+        if self.torchvision and self.holds(data_dir / self.torchvision):
+            return data_dir / self.torchvision
+        if self.holds(data_dir):
+            raise UsageError(
+                f"The data folder {data_dir} holds a data set's files directly, but {self.name} is read from "
+                f"a subfolder called {self.name}. Name the folder above that one, or move the files into it."
+            )
+        return None
+
+    def _cached_copy(self, data_dir: Path | None) -> Path:
+        folder = cache_folder("data") / self.name
+        try:
+            download(self.files, folder)
+        except DownloadError as error:
+            absent = "on disk" if data_dir is None else f"in {data_dir}"
+            where = (data_dir or Path("DIR")) / self.name
+            raise DownloadError(
+                f"{self.name} is not {absent} and could not be downloaded: {error}. "
+                f"To work offline, put {', '.join(file.name for file in self.files)} into {where}"
+                + (" and set RPE_JAX_DATA_DIR or --data-dir to DIR." if data_dir is None else ".")
+            ) from error
+        if data_dir is not None:
+            logger.info("%s has no folder %s; using the downloaded copy in %s.", data_dir, self.name, folder)
+        return folder
 
 
 def download(files: Sequence[RemoteFile], folder: Path) -> None:
@@ -60,9 +113,8 @@ def download(files: Sequence[RemoteFile], folder: Path) -> None:
     _probe(missing[0].url)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _only_downloader(folder):
-            if missing := [file for file in missing if not file.is_in(folder)]:
-                _fetch(missing, folder)
+        for file in missing:
+            _retrieve(file, folder)
     except OSError as error:
         raise UsageError(
             f"Cannot download into {folder}: {error.strerror or error}. "
@@ -104,122 +156,72 @@ def _root_cause(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-class _Activity:
-    """How many bytes lie under a folder, and for how long that has been so."""
+def _retrieve(file: RemoteFile, folder: Path) -> None:
+    """Have pooch fetch a file, verify it and move it into place. Pooch's own downloader cannot resume."""
+    import pooch
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.size, self.changed = folder, -1, time.monotonic()
+    partial = folder / f"{file.name}.partial"
+    resumed = partial.exists()
 
-    def idle_seconds(self) -> float:
-        with contextlib.suppress(FileNotFoundError):  # a file was moved while being counted
-            size = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
-            if size != self.size:
-                self.size, self.changed = size, time.monotonic()
-        return time.monotonic() - self.changed
+    def resume(url: str, output_file: str, registry: object) -> None:
+        temporary = Path(output_file)
+        temporary.unlink()  # only its owner could read it
+        with contextlib.suppress(FileNotFoundError):
+            partial.replace(temporary)  # by renaming it, so that two processes never append to one file
+        temporary.touch()
+        try:
+            _complete(file, temporary)
+        except BaseException:
+            if 0 < temporary.stat().st_size < file.size:
+                temporary.replace(partial)
+            raise
 
-
-@contextlib.contextmanager
-def _only_downloader(folder: Path) -> Iterator[None]:
-    """Hold the folder's lock, waiting for another holder for as long as it makes progress."""
-    import filelock
-
-    lock, activity, announced = filelock.FileLock(folder / ".lock"), _Activity(folder), False
-    while True:
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=_POLL_SECONDS)
-            break
-        if not announced:
-            logger.info("Waiting for another process that is downloading into %s.", folder)
-            announced = True
-        if activity.idle_seconds() > (len(RETRY_PAUSES) + 2) * STALL_SECONDS + sum(RETRY_PAUSES):
-            raise DownloadError(f"another process is downloading into {folder} and has stopped")
     try:
-        yield
-    finally:
-        lock.release()
+        pooch.retrieve(file.url, file.sha256, file.name, folder, downloader=cast(Any, resume))
+    except DownloadError:
+        raise
+    except ValueError:
+        if not resumed:
+            raise DownloadError(f"{file.url} arrived with the wrong checksum and was discarded") from None
+        _retrieve(file, folder)  # the fault may be in the earlier bytes
 
 
-def _fetch(files: Sequence[RemoteFile], folder: Path) -> None:
-    shutil.rmtree(folder / ".partial", ignore_errors=True)  # what a killed download of version 0.1.0 left
-    logger.info("Downloading %d MB into %s.", math.ceil(sum(file.size for file in files) / 1e6), folder)
-    for file in files:
-        target = folder / file.name
-        if target.exists():
-            logger.warning("%s has the wrong checksum and is downloaded again.", target)
-            target.unlink()
-        partial = folder / f"{file.name}.partial"
-        _fetch_verified(file, partial)
-        partial.replace(target)
-
-
-def _fetch_verified(file: RemoteFile, partial: Path) -> None:
-    """Complete the partial file. If an earlier call's bytes spoil it, start once more from nothing."""
-    resumed = _size(partial) > 0
-    _complete(file, partial)
-    if file.matches(partial):
-        return
-    partial.unlink()
-    if not resumed:
-        raise DownloadError(f"{file.url} arrived with the wrong checksum and was discarded")
-    _fetch_verified(file, partial)
-
-
-def _complete(file: RemoteFile, partial: Path) -> None:
-    """Ask for the missing bytes again and again, for as long as that makes the file longer."""
+def _complete(file: RemoteFile, path: Path) -> None:
+    """Request the missing bytes again and again, for as long as that makes the file longer."""
     import requests
 
-    longest = _size(partial)
+    size = longest = path.stat().st_size
     pauses = list(RETRY_PAUSES)
-    with _progress_bar(file.size) as show:
-        while _size(partial) < file.size:
-            fault = "ended early"
-            try:
-                _append(file, partial, show)
-            except requests.RequestException as error:
-                fault = f"failed ({_root_cause(error)})"
-            if _size(partial) > longest:
-                longest = _size(partial)
-                pauses = list(RETRY_PAUSES)
-            elif pauses:
-                time.sleep(pauses.pop(0))
-            else:
-                kept = f"; its first {_size(partial):,} bytes are kept for the next try" if _size(partial) else ""
-                raise DownloadError(f"{file.url} {fault}{kept}")
+    while size < file.size:
+        fault = "ended early"
+        try:
+            _append(file, path)
+        except requests.RequestException as error:
+            fault = f"failed ({_root_cause(error)})"
+        size = path.stat().st_size
+        if size > longest:
+            longest = size
+            pauses = list(RETRY_PAUSES)
+        elif pauses:
+            time.sleep(pauses.pop(0))
+        else:
+            kept = f"; its first {size:,} bytes are kept for the next try" if size else ""
+            raise DownloadError(f"{file.url} {fault}{kept}")
 
 
-def _append(file: RemoteFile, partial: Path, show: Callable[[int], None]) -> None:
-    """Make one request. A host that cannot send a part sends the whole file."""
+def _append(file: RemoteFile, path: Path) -> None:
+    """Make one range request. A host that does not support those sends the whole file."""
     import requests
 
-    headers = {"Range": f"bytes={_size(partial)}-", "Accept-Encoding": "identity"}
+    from rpe_jax._progress import ProgressBar
+
+    headers = {"Range": f"bytes={path.stat().st_size}-", "Accept-Encoding": "identity"}
     with requests.get(file.url, headers=headers, stream=True, timeout=STALL_SECONDS) as response:
         response.raise_for_status()
-        is_part = response.status_code == requests.codes.partial_content
-        with partial.open("ab" if is_part else "wb") as output:
+        mode = "ab" if response.status_code == requests.codes.partial_content else "wb"
+        with path.open(mode) as output, ProgressBar(file.name, file.size, done=output.tell(), in_bytes=True) as bar:
             for chunk in response.iter_content(_CHUNK_BYTES):
                 output.write(chunk)
-                show(output.tell())
+                bar.update(output.tell())
                 if output.tell() > file.size:
-                    break
-    if _size(partial) > file.size:
-        partial.unlink()
-        raise DownloadError(f"{file.url} is larger than the published file")
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, if that is a terminal."""
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), DownloadColumn())
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task("Downloading", total=total)
-        yield lambda done: progress.update(task, completed=min(done, total))
+                    raise DownloadError(f"{file.url} is larger than the published file")

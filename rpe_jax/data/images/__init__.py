@@ -1,1 +1,1 @@
-"""Picture files: in folders, or in the records of tensorflow-datasets."""
+"""Image files: in folders, or in the records of tensorflow-datasets."""

@@ -1,279 +1,239 @@
-"""Many pictures, decoded once into a file that is memory-mapped. Only changed ones are decoded again."""
+"""Many images, decoded once into a file that is memory-mapped. Only changed ones are decoded again."""
 
-import collections
 import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
 import math
-import os
 import tempfile
 import time
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
+from rpe_jax._cores import usable_cores
 from rpe_jax._errors import UsageError
-from rpe_jax._sizes import parse_resolution, suitable_size
+from rpe_jax._progress import ProgressBar
+from rpe_jax._sizes import parse_resolution, size_spec, suitable_size
 from rpe_jax._text import format_list
+from rpe_jax.data.images.files import ImageFile, Shape, Trait, Unreadable, as_grey, decode, quietly, upright_size
 from rpe_jax.data.images.matching import match_images
-from rpe_jax.data.images.pictures import Picture, Shape, Trait, Unreadable, as_grey, decode, quietly, upright_size
 from rpe_jax.data.lazy import LazyRows, MappedFile
-from rpe_jax.data.readers import limits
-from rpe_jax.data.readers.cache import entry_folder, remove_others, writing_in
-from rpe_jax.data.schema import Request, Schema
+from rpe_jax.data.readers.cache import Cached, CacheEntry, file_stamp
+from rpe_jax.data.schema import ImageSchema, Request
 
 logger = logging.getLogger("rpe_jax")
-_DECODER = 1  # raise it when `decode` gives other pixels
-_INDEX = np.dtype([("stamp", "<u8"), ("traits", "u1"), ("label", "<i4"), ("checksum", "<u4")])
 _CHUNK = 64
-_REMARKS = {
-    Trait.FRAMES: "Pictures with several frames or pages, of which only the first is used: %s.",
-    Trait.DIM: "Deep pictures that use under a sixteenth of their range, and so keep few levels as bytes: %s.",
-}
-
-
-class PictureList(NamedTuple):
-    """Pictures in a fixed order.
-
-    Attributes:
-        place: identifies the cache's entry. None keeps nothing on the disk.
-        stamps: for each picture, a number that changes with it.
-        fetch: the pictures of some rows, each with its label if that is stored beside it.
-        name: a row's, for messages.
-    """
-
-    place: str | None
-    stamps: np.ndarray
-    fetch: Callable[[np.ndarray], list[tuple[Picture, int]]]
-    name: Callable[[int], str]
+_FRAMES = "it has several frames or pages; save the one that you mean, or give all as arrays in an .npz file"
 
 
 class Decoded(NamedTuple):
-    """The readable pictures, their rows in the list, and their stored labels."""
+    """The readable images, their rows in the list, and their stored labels."""
 
     pixels: LazyRows
     rows: np.ndarray
     labels: np.ndarray
 
 
+@dataclasses.dataclass
 class Decoder:
-    """Infers a size and channels for a list of pictures, and reads them. Both share one decoding."""
+    """Infers a size and channels for images in a fixed order, and reads them. Both share one decoding.
 
-    def __init__(self, pictures: PictureList) -> None:
-        self.pictures = pictures
-        self._entries: dict[Shape, _Entry] = {}
+    Attributes:
+        place: identifies the cache's entry. None keeps nothing on the disk.
+        stamps: for each image, a number that changes with it.
+        fetch: the images of some rows, each with its label if that is stored beside it.
+        name: a row's, for messages.
+    """
 
-    def infer(self, request: Request) -> Schema:
-        """Choose the user's resolution or one that suits the pictures, and grey if all of them are."""
+    place: str | None
+    stamps: np.ndarray
+    fetch: Callable[[np.ndarray], list[tuple[ImageFile, int]]]
+    name: Callable[[int], str]
+    _entries: dict[Shape, "_Entry"] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of_files(cls, paths: Sequence[str], place: str | None) -> Self:
+        stamps = np.array(list(map(file_stamp, paths)) if place else range(len(paths)), np.uint64)
+        return cls(place, stamps, lambda rows: [(paths[int(row)], 0) for row in rows], paths.__getitem__)
+
+    def infer(self, request: Request, side: int = 64) -> ImageSchema:
+        """Choose the user's resolution or one of up to about this side, and grey or 16 bits if all images are."""
         wanted = request.options.resolution
         if wanted:
             size = parse_resolution(wanted)
         else:
-            size = suitable_size(*self._typical_size, most=64, patch_size=request.patch_size)
-        schema = request.schema(**request.resizing).resolved(resolution=size)
-        colour = (self._entry(size, schema).rows["traits"] & Trait.COLOUR).any()
-        logger.info(
-            "Pictures of typically %d x %d pixels are read at %d x %d, in %s.%s",
-            *self._typical_size,
-            *size,
-            "colour" if colour else "grey",
-            "" if wanted else " --resolution chooses another size.",
-        )
-        return dataclasses.replace(schema, image_shape=(*size, 3 if colour else 1))
+            size = suitable_size(*self.typical_size, most=side, patch_size=request.patch_size)
+        schema = request.schema(ImageSchema, shape=(*size, 3), bit_depth=8, **request.resizing)
+        schema = schema.resolved(resolution=size)
+        if (self._entry(schema).traits & Trait.DEEP).all():
+            logger.info("The images keep their 16 bits, and are scaled by the training split.")
+            schema = dataclasses.replace(schema, bit_depth=16, floats=True, white=None)
+        colour = (self._entry(schema).traits & Trait.COLOUR).any()
+        sizes = f"{size_spec(self.typical_size, ' x ')} pixels are read at {size_spec(size, ' x ')}"
+        advice = "" if wanted else " --resolution chooses another size."
+        logger.info("Images of typically %s, in %s.%s", sizes, "colour" if colour else "grey", advice)
+        return dataclasses.replace(schema, shape=(*size, 3 if colour else 1))
 
-    def read(self, schema: Schema, place: str) -> Decoded:
-        if schema.image_shape is None:
-            raise UsageError(f"This run takes tokens with positions, but {place} holds pictures.")
-        height, width, channels = schema.image_shape
-        entry = self._entry((height, width), schema)
-        kept = np.flatnonzero(entry.rows["traits"] != Trait.UNREADABLE)
-        pixels = LazyRows.of(entry.pixels, rows=kept, convert=as_grey if channels == 1 else np.asarray)
-        return Decoded(match_images(pixels, schema, place, from_files=True), kept, entry.rows["label"][kept])
+    def read(self, schema: ImageSchema, place: str) -> Decoded:
+        if schema.has_volumes:
+            raise UsageError(f"This run takes volumes, as arrays in an .npz or .npy file, but {place} is image files.")
+        entry = self._entry(schema)
+        if entry.faults:
+            logger.warning("%sThey are left out.", self._describe_faults(entry, 100))
+        self._check_bit_depth(entry, schema, place)
+        kept = entry.kept
+        convert = as_grey
+        if schema.shape[-1] != 1:
+            convert = functools.partial(np.asarray, dtype=np.float32 if schema.bit_depth == 16 else np.uint8)
+        pixels = LazyRows.of(entry.pixels, rows=kept, convert=convert)
+        return Decoded(match_images(pixels, schema, place, from_files=True), kept, entry.labels[kept])
+
+    def readable(self, schema: ImageSchema) -> np.ndarray:
+        """Return the rows that `read` keeps."""
+        return self._entry(schema).kept
 
     @functools.cached_property
-    def _typical_size(self) -> tuple[int, int]:
-        count = len(self.pictures.stamps)
-        sample = self.pictures.fetch(np.arange(0, count, math.ceil(count / 200)))
+    def typical_size(self) -> tuple[int, int]:
+        count = len(self.stamps)
+        sample = self.fetch(np.arange(0, count, math.ceil(count / 200)))
         with quietly():
-            sizes = list(filter(None, (upright_size(picture) for picture, _ in sample)))
+            sizes = list(filter(None, (upright_size(image) for image, _ in sample)))
         height, width = np.median(sizes or [(64, 64)], axis=0).round().astype(int).tolist()
         return height, width
 
-    def _entry(self, size: tuple[int, int], schema: Schema) -> "_Entry":
-        shape = Shape(size, schema.kernel, schema.crop)
+    def _entry(self, schema: ImageSchema) -> "_Entry":
+        shape = Shape(schema.shape[:2], schema.kernel, schema.crop, np.uint16 if schema.bit_depth == 16 else np.uint8)
         if shape not in self._entries:
-            threads = 1  # small pictures spend their time in Python, where threads only wait for each other
-            if math.prod(self._typical_size) > 128**2:
-                threads = min(os.cpu_count() or 1, 8)
             with quietly():
-                entry = _decoded(self.pictures, shape, threads)
-            self._report(entry, skip=bool(schema.options.skip_unreadable))
+                entry = _decoded(self, shape)
+            if schema.revision > 1:
+                animated = np.flatnonzero(entry.all_traits & Trait.FRAMES).tolist()
+                entry.faults.update(dict.fromkeys(animated, _FRAMES))
+            if len(entry.faults) == len(entry.labels):
+                raise UsageError(self._describe_faults(entry, 10) + "Fix or remove them.")
+            if entry.faults and not schema.options.skip_unreadable:
+                raise UsageError(self._describe_faults(entry, 10) + "Fix or remove them, or add --skip-unreadable.")
             self._entries[shape] = entry
         return self._entries[shape]
 
-    def _report(self, entry: "_Entry", *, skip: bool) -> None:
-        """Refuse or warn of the pictures that cannot be read, and warn of those that lose something."""
-        name = self.pictures.name
-        if entry.faults:
-            faults = (f"{name(row)}: {why}" for row, why in entry.faults.items())
-            lines = format_list(faults, 100 if skip else 10, "\n  ")
-            text = f"{len(entry.faults):,} of {len(entry.rows):,} pictures cannot be read:\n  {lines}\n"
-            if len(entry.faults) == len(entry.rows):
-                raise UsageError(text + "Mend or remove them.")
-            if not skip:
-                raise UsageError(text + "Mend or remove them, or add --skip-unreadable.")
-            logger.warning("%sThey are left out.", text)
-        for trait, remark in _REMARKS.items():
-            marked = np.flatnonzero(entry.rows["traits"] & trait).tolist()
-            if marked:
-                logger.warning(remark, format_list(map(name, marked), 3))
+    def _describe_faults(self, entry: "_Entry", most: int) -> str:
+        faults = (f"{self.name(row)}: {why}" for row, why in sorted(entry.faults.items()))
+        lines = format_list(faults, most, "\n  ")
+        return f"{len(entry.faults):,} of {len(entry.labels):,} images cannot be read:\n  {lines}\n"
+
+    def _check_bit_depth(self, entry: "_Entry", schema: ImageSchema, place: str) -> None:
+        """Refuse to make bytes of deep images if none fills its range, as with 12 bits that are stored in 16."""
+        deep = entry.kept[(entry.traits & Trait.DEEP) != 0]
+        if schema.bit_depth == 16 or not deep.size or not (entry.all_traits[deep] & Trait.DIM).all():
+            return
+        if schema.bit_depth is None and schema.options.resolution is not None:
+            logger.warning("This run reads 16-bit images as bytes, so those of %s keep few levels.", place)
+            return
+        raise UsageError(
+            f"{place} has 16-bit images that use under a quarter of their range, such as "
+            f"{self.name(deep[0])}. Beside 8-bit images, or for a run on those, they would be nearly black. "
+            "Save all images with one bit depth."
+        )
 
 
 class _Entry(NamedTuple):
-    """The pixels of all rows, their index, and why some are unreadable."""
+    """The pixels, traits and stored labels of all rows, and why some are unreadable."""
 
     pixels: MappedFile
-    rows: np.ndarray
+    all_traits: np.ndarray
+    labels: np.ndarray
     faults: dict[int, str]
 
+    @classmethod
+    def of(cls, cached: Cached, shape: Shape) -> "_Entry":
+        facts = cached.facts
+        pixels = MappedFile(cached.path, (len(facts["stamps"]), *shape.size, 3), shape.dtype)
+        return cls(pixels, np.array(facts["traits"]), np.array(facts["labels"], np.int32), dict(facts["faults"]))
 
-def _decoded(pictures: PictureList, shape: Shape, threads: int) -> _Entry:
-    if pictures.place is None:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return _updated(Path(folder), pictures, shape, threads)
-    folder = entry_folder(pictures.place, _DECODER, shape)
-    entry = _current(folder, pictures, shape)
-    if entry is not None:
-        return entry
-    with writing_in(folder):
-        return _current(folder, pictures, shape) or _updated(folder, pictures, shape, threads)
+    @property
+    def kept(self) -> np.ndarray:
+        return np.delete(np.arange(len(self.labels)), list(self.faults))
 
-
-def _current(folder: Path, pictures: PictureList, shape: Shape) -> _Entry | None:
-    """Return the stored entry, unless a picture has changed, has become readable or is damaged in the cache."""
-    pixels, index = _stored(folder, shape)
-    if pixels is None or not np.array_equal(index["stamp"], pictures.stamps):
-        return None
-    failed = np.flatnonzero(index["traits"] == Trait.UNREADABLE)
-    tried = zip(failed.tolist(), _decode_all(pictures.fetch(failed), shape), strict=True)
-    faults = {row: why for row, (why, _) in tried if isinstance(why, str)}
-    if len(faults) < len(failed):
-        return None
-    return _Entry(pixels, index, faults)
+    @property
+    def traits(self) -> np.ndarray:
+        """Those of the rows that are kept."""
+        return self.all_traits[self.kept]
 
 
-def _updated(folder: Path, pictures: PictureList, shape: Shape, threads: int) -> _Entry:
-    """Write the entry anew, with the pixels of the old one that are still good."""
-    count = len(pictures.stamps)
-    key = hashlib.sha256(pictures.stamps.tobytes()).hexdigest()[:16]
-    limits.require_room(folder, count * math.prod(shape.size) * 3)
-    partial = folder / "partial"
+class _Row(NamedTuple):
+    pixels: np.ndarray
+    traits: int
+    label: int
+    fault: str | None = None
+
+
+def _decoded(images: Decoder, shape: Shape) -> _Entry:
+    def is_current(facts: dict[str, Any]) -> bool:
+        """An image may have become readable without changing."""
+        failed = np.array([row for row, _ in facts["faults"]], int)
+        return all(_decode_row(fetched, shape).fault for fetched in images.fetch(failed))
+
+    stamps = images.stamps.tolist()
+    size = len(stamps) * math.prod(shape.size) * 3 * np.dtype(shape.dtype).itemsize
+    with contextlib.ExitStack() as stack:
+        if images.place is None:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            entry = CacheEntry(Path(folder), stamps)
+        else:
+            entry = CacheEntry.of((images.place, shape), stamps)
+        write = functools.partial(_write, images, shape, entry)
+        return _Entry.of(entry.get(write, size, is_current), shape)
+
+
+def _write(images: Decoder, shape: Shape, entry: CacheEntry, file: IO[bytes]) -> dict[str, Any]:
+    facts: dict[str, Any] = {"stamps": images.stamps.tolist(), "traits": [], "labels": [], "faults": []}
+    logged_at = time.monotonic()
+    with ProgressBar("Decoding", len(images.stamps)) as bar:
+        for index, row in enumerate(_rows(images, shape, entry.previous())):
+            file.write(row.pixels.tobytes())
+            facts["traits"].append(row.traits)
+            facts["labels"].append(row.label)
+            if row.fault is not None:
+                facts["faults"].append((index, row.fault))
+            if index % _CHUNK == 0:
+                bar.update(index)
+            if not bar.visible and time.monotonic() - logged_at > 30:
+                logged_at = time.monotonic()
+                logger.info("Decoded %s of %s images", f"{index:,}", f"{len(images.stamps):,}")
+    return facts
+
+
+def _rows(images: Decoder, shape: Shape, previous: Cached | None) -> Iterator[_Row]:
+    """Yield each image's row: that of the previous entry if it has not changed, or else a new one."""
+    old = None
+    old_rows = {}
+    if previous is not None:
+        old = _Entry.of(previous, shape)
+        old_rows = {previous.facts["stamps"][row]: row for row in old.kept.tolist()}
+    threads = 1  # small images spend their time in Python, where threads only wait for each other
+    if math.prod(images.typical_size) > 128**2:
+        threads = min(usable_cores(), 8)
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        apply = map if threads == 1 else pool.map
+        for start in range(0, len(images.stamps), _CHUNK):
+            earlier = np.array([old_rows.get(stamp, -1) for stamp in images.stamps[start : start + _CHUNK].tolist()])
+            fetched = images.fetch(start + np.flatnonzero(earlier < 0))
+            decoded = apply(functools.partial(_decode_row, shape=shape), fetched)
+            for row in earlier.tolist():
+                if old is None or row < 0:
+                    yield next(decoded)
+                else:
+                    yield _Row(old.pixels[np.array([row])], int(old.all_traits[row]), int(old.labels[row]))
+
+
+def _decode_row(fetched: tuple[ImageFile, int], shape: Shape) -> _Row:
+    image, label = fetched
     try:
-        index, faults = _write(partial, pictures, shape, threads, *_stored(folder, shape))
-        remove_others(folder, partial.name)
-        partial.replace(folder / f"{key}.pixels")
-        with partial.open("wb") as file:
-            np.save(file, index)
-        partial.replace(folder / f"{key}.index")
-    finally:
-        partial.unlink(missing_ok=True)
-    return _Entry(MappedFile(folder / f"{key}.pixels", (count, *shape.size, 3), np.uint8), index, faults)
-
-
-def _stored(folder: Path, shape: Shape) -> tuple[MappedFile | None, np.ndarray]:
-    """Return the entry's pixels and index. A row that fails its checksum counts as unreadable, and is tried again."""
-    with contextlib.suppress(OSError, ValueError, EOFError):
-        for path in folder.glob("*.index"):
-            index = np.load(path)
-            file = path.with_suffix(".pixels")
-            if index.dtype == _INDEX and file.stat().st_size == len(index) * math.prod(shape.size) * 3:
-                pixels = MappedFile(file, (len(index), *shape.size, 3), np.uint8)
-                for start in range(0, len(index), _CHUNK):
-                    rows = np.arange(start, min(start + _CHUNK, len(index)))
-                    damaged = _checksums(pixels[rows], index[rows]) != index["checksum"][rows]
-                    index["traits"][rows[damaged]] = Trait.UNREADABLE
-                return pixels, index
-    return None, np.zeros(0, _INDEX)
-
-
-def _checksums(pixels: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """Return a checksum for each picture, which covers its traits and its label too."""
-    seeds = 256 * index["label"].astype(np.uint32) + index["traits"]
-    return np.array(list(map(zlib.crc32, pixels, seeds.tolist())), np.uint32)
-
-
-def _write(
-    path: Path, pictures: PictureList, shape: Shape, threads: int, old_pixels: MappedFile | None, old: np.ndarray
-) -> tuple[np.ndarray, dict[int, str]]:
-    index = np.zeros(len(pictures.stamps), _INDEX)
-    faults = {}
-    _, ours, theirs = np.intersect1d(pictures.stamps, old["stamp"], return_indices=True)
-    index[ours] = old[theirs]
-    earlier = np.full(len(index), -1)  # each picture's row in the old pixels
-    earlier[ours] = np.where(old["traits"][theirs] == Trait.UNREADABLE, -1, theirs)
-    index["stamp"] = pictures.stamps
-
-    def chunk(rows: np.ndarray, fetched: list[tuple[Picture, int]]) -> np.ndarray:
-        pixels = np.zeros((len(rows), *shape.size, 3), np.uint8)
-        new = earlier[rows] < 0
-        if old_pixels is not None:
-            pixels[~new] = old_pixels[earlier[rows][~new]]
-        for row, (_, label), (found, traits) in zip(rows[new], fetched, _decode_all(fetched, shape), strict=True):
-            index[row] = pictures.stamps[row], traits, label, 0
-            if isinstance(found, str):
-                faults[int(row)] = found
-            else:
-                pixels[row - rows[0]] = found
-        index["checksum"][rows] = _checksums(pixels, index[rows])
-        return pixels
-
-    pending: collections.deque[concurrent.futures.Future[np.ndarray]] = collections.deque()
-    with path.open("wb") as file, concurrent.futures.ThreadPoolExecutor(threads) as pool, _bar(len(index)) as advance:
-        for start in range(0, len(index), _CHUNK):
-            rows = np.arange(start, min(start + _CHUNK, len(index)))
-            pending.append(pool.submit(chunk, rows, pictures.fetch(rows[earlier[rows] < 0])))
-            is_last = start + _CHUNK >= len(index)
-            while pending and (is_last or len(pending) >= threads):
-                pixels = pending.popleft().result()
-                file.write(pixels.data)
-                advance(len(pixels))
-        file.flush()
-        os.fsync(file.fileno())
-    return index, dict(sorted(faults.items()))
-
-
-def _decode_all(fetched: list[tuple[Picture, int]], shape: Shape) -> Iterator[tuple[np.ndarray | str, int]]:
-    for picture, _ in fetched:
-        try:
-            yield decode(picture, shape)
-        except Unreadable as reason:
-            yield str(reason), Trait.UNREADABLE.value
-
-
-@contextlib.contextmanager
-def _bar(total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and elsewhere a line now and then."""
-    console = Console(stderr=True)
-    last = time.monotonic()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
-    task = bar.add_task("Decoding pictures", total=total)
-    shown = console.is_terminal or console.is_jupyter
-
-    def advance(count: int) -> None:
-        nonlocal last
-        bar.advance(task, count)
-        if not shown and time.monotonic() - last > 30:
-            last = time.monotonic()
-            logger.info("Decoded %s of %s pictures", f"{bar.tasks[0].completed:,.0f}", f"{total:,}")
-
-    with bar if shown else contextlib.nullcontext():
-        yield advance
+        pixels, traits = decode(image, shape)
+    except Unreadable as reason:
+        return _Row(np.zeros((*shape.size, 3), shape.dtype), 0, label, str(reason))
+    return _Row(np.asarray(pixels, shape.dtype), traits, label)

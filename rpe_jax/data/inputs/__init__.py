@@ -1,16 +1,9 @@
-"""The kinds of input, each with its own preparation, augmentation, token count and exported arguments."""
+"""The table of input kinds."""
 
-from rpe_jax.data.inputs.images import Images
-from rpe_jax.data.inputs.kind import InputKind
-from rpe_jax.data.inputs.points import Points
-from rpe_jax.data.inputs.text import Text
+from rpe_jax.data.inputs.kind import Images, InputKind, Points, TokenIds, Volumes
 
 IMAGES = Images()
+VOLUMES = Volumes()
 POINTS = Points()
-TEXT = Text()
-INPUT_KINDS: tuple[InputKind, ...] = (IMAGES, POINTS, TEXT)
-
-
-def kind_of_example(shape: tuple[int, ...]) -> InputKind:
-    """Return the kind whose stored examples have this shape."""
-    return {3: IMAGES, 2: POINTS, 1: TEXT}[len(shape)]
+TEXT = TokenIds()
+INPUT_KINDS: tuple[InputKind, ...] = (IMAGES, VOLUMES, POINTS, TEXT)

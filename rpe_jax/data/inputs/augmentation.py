@@ -1,18 +1,96 @@
-"""Random changes of the training examples, as pure JAX."""
+"""Data augmentation, as pure JAX. Erasing and mixing take single images or volumes, after normalisation.
+
+Sources: Zhong et al., Random Erasing Data Augmentation, arXiv 1708.04896; Zhang et al., mixup, arXiv 1710.09412;
+Yun et al., CutMix, arXiv 1905.04899.
+"""
 
 import dataclasses
+import itertools
+import math
 import numbers
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, PRNGKeyArray, Shaped
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Shaped
 
 from rpe_jax._errors import UsageError
-from rpe_jax._fields import added_field, normalise_fields
-from rpe_jax.data.inputs.mixing import Mixture, cutmix, erased, mixup
-from rpe_jax.functional import Positions, augment_positions
+from rpe_jax._fields import normalise_fields
+from rpe_jax.functional import EXACT, Positions, augment_positions
 
+_ERASED_AREAS = (0.02, 1 / 3)
+_MOST_OBLONG = 3.3
+Image = Float[Array, "*slices height width channels"]
 _LEAST = {"crop_padding": 0, "position_shift": 0, "position_jitter": 1, "position_rescale": 1, "mixup": 0, "cutmix": 0}
+
+
+class Mixture(NamedTuple):
+    """An image, and the share of it that is its own. The rest is its partner's."""
+
+    image: Array
+    own_share: Array
+
+
+def mixup(key: PRNGKeyArray, image: Image, partner: Image, alpha: float) -> Mixture:
+    """Blend two images, with a share drawn from Beta(alpha, alpha)."""
+    share = jax.random.beta(key, alpha, alpha, dtype=image.dtype)
+    return Mixture(share * image + (1 - share) * partner, share)
+
+
+def cutmix(key: PRNGKeyArray, image: Image, partner: Image, alpha: float) -> Mixture:
+    """Paste in a rectangle of the partner, with an area drawn from Beta(alpha, alpha). The edges may cut it off."""
+    area_key, place_key = jax.random.split(key)
+    size = jnp.array(image.shape[-3:-1])
+    sides = size * jnp.sqrt(jax.random.beta(area_key, alpha, alpha))
+    centre = jax.random.uniform(place_key, (2,)) * size
+    pasted = _rectangle(centre - sides / 2, sides, image)
+    return Mixture(jnp.where(pasted, partner, image), 1 - pasted.mean(dtype=image.dtype))
+
+
+def _rectangle(corner: Array, sides: Array, image: Image) -> Bool[Array, "*ones height width 1"]:
+    """The pixels whose centres lie in a rectangle, which is the same in all slices of a volume."""
+
+    def inside(axis: int) -> Array:
+        centres = jnp.arange(image.shape[axis - 3]) + 0.5
+        return (corner[axis] <= centres) & (centres < corner[axis] + sides[axis])
+
+    return jnp.array(inside(0)[:, None, None] & inside(1)[None, :, None], ndmin=image.ndim)
+
+
+def random_rotation(key: PRNGKeyArray, coords: int) -> Float[Array, "coords coords"]:
+    """Draw uniformly from all rotations. None of them mirrors."""
+    axes = []
+    for axis in jax.random.normal(key, (coords, coords)):
+        for earlier in axes * 2:  # the second pass removes what rounding has left
+            axis = axis - (axis * earlier).sum() * earlier
+        axes.append(axis / jnp.linalg.norm(axis))
+    axes[0] = axes[0] * jnp.sign(jnp.linalg.det(jnp.stack(axes)))
+    return jnp.stack(axes)
+
+
+def rotate_about_centroid(
+    key: PRNGKeyArray, points: Float[Array, "tokens coords"], mask: Bool[Array, " tokens"] | None
+) -> Float[Array, "tokens coords"]:
+    """Rotate one example about the centroid of its real tokens. Padding stays where it is."""
+    real = jnp.ones((len(points), 1), bool) if mask is None else mask[:, None]
+    centroid = jnp.where(real, points, 0).sum(axis=0, keepdims=True) / jnp.maximum(real.sum(), 1)
+    rotated = jnp.matmul(points - centroid, random_rotation(key, points.shape[1]), precision=EXACT)
+    return jnp.where(real, centroid + rotated, points)
+
+
+def rotate_by_right_angles(key: PRNGKeyArray, volume: Array) -> Array:
+    """Draw uniformly from the rotations that keep a volume's shape, of which a cube has 24."""
+    order_key, flip_key = jax.random.split(key)
+    size = volume.shape[:3]
+    orders = [order for order in itertools.permutations(range(3)) if tuple(size[axis] for axis in order) == size]
+    mirrors = jnp.array([np.linalg.det(np.eye(3)[list(order)]) < 0 for order in orders])
+    chosen = jax.random.randint(order_key, (), 0, len(orders))
+    volume = jax.lax.select_n(chosen, *(volume.transpose(*order, 3) for order in orders))
+    first, second = jax.random.bernoulli(flip_key, shape=(2,))
+    for axis, flip in enumerate([first, second, first ^ second ^ mirrors[chosen]]):
+        volume = jnp.where(flip, jnp.flip(volume, axis), volume)
+    return volume
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,11 +102,11 @@ class Augmentation:
     position_shift: float = 0.0
     position_jitter: float = 1.0
     position_rescale: float = 1.0
-    rotate: bool = added_field(False)
-    random_erasing: float = added_field(0.0)
-    mixup: float = added_field(0.0)
-    cutmix: float = added_field(0.0)
-    mix_probability: float = added_field(1.0)
+    rotate: bool = False
+    random_erasing: float = 0.0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    mix_probability: float = 1.0
 
     def __post_init__(self) -> None:
         normalise_fields(self)
@@ -59,10 +137,28 @@ class Augmentation:
         """Shift and mirror one image."""
         return augment_images(key, image[None], crop_padding=self.crop_padding, flip=self.flip)[0]
 
-    def erase(self, key: PRNGKeyArray, image: Array) -> Array:
-        """Erase a part of one normalised image, or leave it as it is."""
+    def voxels(self, key: PRNGKeyArray, volume: Array) -> Array:
+        """Rotate one volume, and shift and mirror its slices alike. A thin one moves less along its first axis."""
+        rotation_key, plane_key, depth_key = jax.random.split(key, 3)
+        if self.rotate:
+            volume = rotate_by_right_angles(rotation_key, volume)
+        volume = jax.vmap(self.pixels, (None, 0))(plane_key, volume)
+        depth, height = volume.shape[:2]
+        margin = self.crop_padding * min(depth, height) // height
+        padded = jnp.pad(volume, [(margin, margin), (0, 0), (0, 0), (0, 0)])
+        return jax.lax.dynamic_slice_in_dim(padded, jax.random.randint(depth_key, (), 0, 2 * margin + 1), depth)
+
+    def erase(self, key: PRNGKeyArray, image: Image) -> Image:
+        """By chance, set a rectangle of 2% to a third of one normalised image to zero, which is the mean colour."""
         choice_key, rectangle_key = jax.random.split(key)
-        return jnp.where(jax.random.bernoulli(choice_key, self.random_erasing), erased(rectangle_key, image), image)
+        area_key, shape_key, place_key = jax.random.split(rectangle_key, 3)
+        size = jnp.array(image.shape[-3:-1])
+        area = jax.random.uniform(area_key, minval=_ERASED_AREAS[0], maxval=_ERASED_AREAS[1])
+        stretch = math.sqrt(_MOST_OBLONG) ** jax.random.uniform(shape_key, minval=-1, maxval=1)
+        sides = jnp.minimum(size * jnp.sqrt(area) * jnp.array([stretch, 1 / stretch]), size)
+        corner = jax.random.uniform(place_key, (2,)) * (size - sides)
+        erased = jnp.where(_rectangle(corner, sides, image), 0, image)
+        return jnp.where(jax.random.bernoulli(choice_key, self.random_erasing), erased, image)
 
     def mix(self, key: PRNGKeyArray, image: Array, partner: Array) -> Mixture:
         """Mix one image with its partner, or leave it as it is. Given both methods, each has half of the chance."""

@@ -40,13 +40,12 @@ class Tokens:
         coordinates = [_widened(values) for values in coordinates]
         offsets = np.stack([_as_float(values - values[firsts].repeat(lengths)) for values in coordinates], axis=1)
         starts = np.stack([_as_float(values[firsts]) for values in coordinates], axis=1)
-        given = np.arange(len(features))
-        order = given
-        if len(coordinates) == 1:
-            order = np.lexsort((offsets[:, 0], firsts.repeat(lengths)))
-        if not np.array_equal(order, given):
-            features = features[order]
-        return cls(features, offsets[order], starts, lengths, order)
+        order = np.arange(len(features))
+        steps_back = np.flatnonzero(np.diff(offsets[:, 0]) < 0) + 1
+        if len(coordinates) > 1 or np.isin(steps_back, firsts).all():
+            return cls(features, offsets, starts, lengths, order)
+        order = np.lexsort((offsets[:, 0], firsts.repeat(lengths)))
+        return cls(features[order], offsets[order], starts, lengths, order)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -56,6 +55,13 @@ class Tokens:
         """The index of each example's first token."""
         return np.cumsum(self.lengths) - self.lengths
 
+    def positions(self, origin: str | None) -> np.ndarray:
+        """Return each token's position, from zero or, if `origin` is "example", from its example's lowest."""
+        starts = self.starts
+        if origin == "example":
+            starts = -np.minimum.reduceat(self.offsets, self.firsts)
+        return self.offsets + starts.repeat(self.lengths, axis=0)
+
     def thinned(self, most: int) -> Self:
         """Return at most this many tokens of each example, evenly spread from its first to its last."""
         lengths = np.minimum(self.lengths, most)
@@ -63,9 +69,8 @@ class Tokens:
         if not cut.any():
             return self
         logger.info(
-            "--max-tokens %d thins %s of %s examples evenly. It leaves out %s of %s tokens; the longest had %s.",
-            most,
-            *(f"{n:,}" for n in (np.count_nonzero(cut), len(self), cut.sum(), len(self.sources), self.lengths.max())),
+            f"--max-tokens {most} thins {np.count_nonzero(cut):,} of {len(self):,} examples evenly. It leaves out "
+            f"{cut.sum():,} of {len(self.sources):,} tokens; the longest had {self.lengths.max():,}."
         )
         ranks = np.arange(lengths.sum()) - (np.cumsum(lengths) - lengths).repeat(lengths)
         steps = np.maximum(lengths - 1, 1)

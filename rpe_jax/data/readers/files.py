@@ -10,9 +10,6 @@ import unicodedata
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from rpe_jax._errors import UsageError
 from rpe_jax._memory import size_text
@@ -59,13 +56,6 @@ def open_data(path: Path) -> Iterator[io.BufferedIOBase]:
         raise UsageError(f"{path} cannot be read: {error.strerror or error}.") from error
 
 
-def check_labels(file: Path | str, labels: np.ndarray, num_classes: int) -> None:
-    """Refuse a file with a label that names no class."""
-    wrong = np.flatnonzero(labels >= num_classes)
-    if wrong.size:
-        raise damaged(file, f"example {wrong[0]} has label {labels[wrong[0]]}, but labels end at {num_classes - 1}")
-
-
 def first_bytes(path: Path) -> bytes:
     """Return the bytes that tell a file's format. A folder has none."""
     try:
@@ -96,43 +86,44 @@ def too_large(path: Path) -> UsageError:
     return UsageError(f"{path} is larger than the limit of {size_text(limits.TEXT_BYTES)} for text. Use an .npz file.")
 
 
-class Text(NamedTuple):
-    """A file's text, and the name of the encoding that it was in."""
-
-    text: str
-    encoding: str
-
-
-def read_text(path: Path, encoding: str | None) -> Text:
-    """Return a file's text without invisible marks. It is in Unicode, or else in `encoding`, by default cp1252."""
+def decode_text(content: bytes, encoding: str | None) -> str:
+    """Return bytes as text. They are in Unicode, or else in `encoding`, by default Windows-1252."""
     from bs4.dammit import UnicodeDammit
 
-    named = codec_name(encoding or "cp1252")
+    named = codecs.lookup(encoding or "cp1252").name
+    encodings = [named] if named.startswith("utf") else ["utf-8", named]  # UTF-16 can pass for UTF-8
+    return UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    """Return a file's text, without invisible marks."""
     with open_data(path) as file:
-        if path.stat().st_size > limits.TEXT_BYTES:
+        size = path.stat().st_size
+        if size > limits.TEXT_BYTES:
             raise too_large(path)
-        content = bytearray()
-        while block := file.read(2**16):
-            content += block
-            if len(content) > limits.TEXT_BYTES:
+        blocks = []
+        while block := file.read(max(size, 2**16)):  # a plain file is one block, which is not copied again
+            blocks.append(block)
+            if file.tell() > limits.TEXT_BYTES:
                 raise too_large(path)
-    if not content:
-        return Text("", "utf-8")
-    candidates = [named] if named.startswith("utf") else ["utf-8", named]
-    decoded = UnicodeDammit(bytes(content), user_encodings=candidates)
-    text = decoded.unicode_markup or ""
-    used = codecs.lookup(decoded.original_encoding or "utf-8").name
-    if "\0" in text or not (used.startswith("utf") or used == named):
+    text = decode_text(b"".join(blocks), encoding) if blocks else ""
+    if "\0" in text and text.count("\0") < len(text) / 20 and "\x01" not in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise damaged(path, f"line {line} has a NUL character, which an interrupted write may leave")
+    if "\0" in text:
         raise UsageError(
-            f"{path} is not a folder, an .npz file, or CSV or other text in Unicode or {named}. If it is text, save it "
-            "as UTF-8, or name its encoding, such as utf-16-le, with --text-encoding."
+            f"{path} is not a folder, an .npz file, or CSV or other text. If it is text, save it as UTF-8, or name its "
+            "encoding, such as utf-16-le, with --text-encoding."
         )
-    return Text(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)), used)
+    return text if text.isascii() else unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
 
 
-def codec_name(encoding: str) -> str:
-    try:
-        b" ".decode(encoding, "ignore")  # refuses the codecs that are not for text
-    except LookupError:
-        raise UsageError(f"{encoding!r} is not a text encoding. Examples are cp1250, cp1251 and shift_jis.") from None
-    return codecs.lookup(encoding).name
+def first_lines(path: Path, encoding: str | None) -> list[str]:
+    """Return the start of a file, which shows whether it has a table's header."""
+    with open_data(path) as file:
+        return split_lines(decode_text(file.read(2**13), encoding))[:20]
+
+
+def split_lines(text: str) -> list[str]:
+    """Split at line ends alone, and not at a form feed and the like, as `str.splitlines` does."""
+    return re.split(r"\r\n|\r|\n", text)

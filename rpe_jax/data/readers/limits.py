@@ -1,12 +1,9 @@
 """The largest inputs that are read. Each is checked before the work that it would cause."""
 
-import shutil
-from pathlib import Path
-
 from rpe_jax._errors import UsageError
 from rpe_jax._memory import size_text
 
-PIXELS = 175_000_000  # in one picture; just under the size at which Pillow refuses
+PIXELS = 175_000_000  # in one image; just under the size at which Pillow refuses
 TOKENS = 100_000  # in one example
 ARCHIVE_BYTES = 32 * 2**30  # an .npz file, unpacked
 TEXT_BYTES = 2**30  # a text file, a workbook or a folder of them, unpacked
@@ -17,16 +14,6 @@ CORPUS_BYTES = 16 * 2**30  # the files of a language model's text, which is neve
 WINDOWS = 2**28  # of that text; each takes about 20 bytes of memory
 VOCABULARY = 2**20  # ids
 CATEGORIES = 1_000  # in one column
-
-
-def require_room(folder: Path, needed: int) -> None:
-    """Refuse to fill the cache's disk."""
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise UsageError(
-            f"This data needs {size_text(needed)} in {folder}, which has {size_text(free)} free. Free some space, or "
-            "set RPE_JAX_CACHE_DIR to a folder on a larger disk."
-        )
 
 
 def require_token_memory(size: int, what: str, advice: str) -> None:

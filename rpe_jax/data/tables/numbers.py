@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rpe_jax.data.tables.table import Column
+from rpe_jax.data.schema import TableSchema
+from rpe_jax.data.tables.column import NO_NUMBER, Column
+from rpe_jax.data.tables.table import Table
 
 Mark = Literal["point", "comma"]
 
@@ -22,7 +24,6 @@ _FITS: dict[Mark, re.Pattern[str]] = {"point": _pattern(".", ","), "comma": _pat
 _TO_ASCII = str.maketrans("\u2212\u2013\u00a0\u202f\u2009\u2019", "--   '")
 _TO_ASCII |= {code: code - 0xFEE0 for code in range(0xFF0B, 0xFF1A)}  # full-width signs and digits
 _TO_PLAIN = {"point": str.maketrans("", "", ", '"), "comma": str.maketrans(",", ".", ". '")}
-_NO_NUMBER = frozenset(("", "nan", "-nan", "na", "n/a", "#n/a", "<na>", "null", "none", "?", "-", "."))
 _NOT_FINITE = re.compile(r"[+-]?(inf|infinity)|#[\w/]+[!?]", re.IGNORECASE)
 # A number before a unit, or one with decimals after a word such as EUR. A name such as sensor 2 is neither.
 _WITH_UNIT = re.compile(r"\W{0,3}\d[\d.,' ]*\D{0,10}[23]?|\D{1,5}\d[\d.,' ]*[.,]\d+")
@@ -50,6 +51,8 @@ def is_number(text: str) -> bool:
 
 def holds_numbers(column: Column) -> bool:
     """Tell whether any cell is a number, or most look like measurements. Then each must be a number, or missing."""
+    if column.numbers is not None and not np.isnan(column.numbers).all():
+        return True
     texts = [text for text in column.texts if text]
     if any(map(is_number, texts)):
         return True
@@ -65,7 +68,14 @@ def common_mark(columns: Iterable[Column]) -> Mark | None:
 
 
 def _first_proof(column: Column) -> Mark | None:
-    for text in column.texts:
+    proof = _proof_among(column.head.texts)
+    if proof is None and (column.has(".") or column.has(",")):
+        return _proof_among(column.texts)
+    return proof
+
+
+def _proof_among(texts: list[str]) -> Mark | None:
+    for text in texts:
         if "." in text or "," in text:
             marks = _marks(text.translate(_TO_ASCII))
             if len(marks) == 1:
@@ -79,14 +89,29 @@ def _marks(text: str) -> list[Mark]:
 
 
 def as_numbers(column: Column, style: NumberStyle, advice: str, *, exact: bool = False) -> np.ndarray:
-    """Return the number for each of the column's texts, or NaN. `advice` ends the error for one that is no number.
+    """Return each row's number, or NaN. `advice` ends the error for a cell that is no number.
 
     They are float64 or, if `exact` and the values are large, decimals, whose differences lose nothing.
     """
+    numbers = column.numbers
+    if numbers is not None and _points_are_decimal(column, style) and not (exact and _loses_digits(numbers)):
+        return without_missing_numbers(numbers, style.missing)
+    return _parse_texts(column, style, advice, exact=exact)[column.codes]
+
+
+def _points_are_decimal(column: Column, style: NumberStyle) -> bool:
+    mark = style.asked or _first_proof(column) or style.usual
+    return mark == "point" or (mark is None and style.separator == ",") or not column.has(".")
+
+
+def _loses_digits(numbers: np.ndarray) -> bool:
+    largest = np.abs(numbers).max()
+    return bool(largest >= 2**53 or (largest > 1e6 and (numbers % 1).any()))
+
+
+def _parse_texts(column: Column, style: NumberStyle, advice: str, *, exact: bool) -> np.ndarray:
     texts = [text if text.isascii() else text.translate(_TO_ASCII) for text in column.texts]
-    present = [
-        index for index, text in enumerate(texts) if text.lower() not in _NO_NUMBER and text not in style.missing
-    ]
+    present = [index for index, text in enumerate(texts) if text.lower() not in NO_NUMBER and text not in style.missing]
     mark = style.asked or _first_proof(column.blanked(style.missing)) or style.usual
     if mark is None:
         marks = "," if style.separator == "," else ",."  # between commas, nobody writes a point for thousands
@@ -111,7 +136,7 @@ def as_numbers(column: Column, style: NumberStyle, advice: str, *, exact: bool =
 
 def without_missing_numbers(values: np.ndarray, missing: Collection[str]) -> np.ndarray:
     """Return NaN for the numbers among the texts that mean a missing value, such as -999."""
-    codes = [float(word) for word in missing if re.fullmatch(r"[+-]?\d+(\.\d*)?", word, re.ASCII)]
+    codes = [float(word) for word in missing if re.fullmatch(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?", word, re.ASCII)]
     if not codes:
         return values
     return np.where(np.isin(values, codes), np.nan, values)
@@ -120,7 +145,7 @@ def without_missing_numbers(values: np.ndarray, missing: Collection[str]) -> np.
 def _misfit(column: Column, texts: list[str], index: int, mark: Mark, style: NumberStyle, advice: str) -> Exception:
     """Build the error for a text that is no number under the column's decimal mark."""
     if _NOT_FINITE.fullmatch(texts[index]):
-        return column.fault(index, "is infinite, or an error. Mend it, or name it with --missing-values.")
+        return column.fault(index, "is infinite, or an error. Fix it, or name it with --missing-values.")
     others = _marks(texts[index])
     if not others:
         return column.fault(index, f"is not a plain number. {advice}")
@@ -130,3 +155,11 @@ def _misfit(column: Column, texts: list[str], index: int, mark: Mark, style: Num
     return column.fault(
         index, f"needs a decimal {others[0]}, but {column.place_beside(proof, index)} needs a {mark}. Use one."
     )
+
+
+def number_style(table: Table, columns: Iterable[Column], schema: TableSchema) -> NumberStyle:
+    """Return how a table writes numbers. What these columns leave open, a table of training like it settles."""
+    usual = common_mark(columns)
+    if usual is None and table.separator == schema.separator:
+        usual = schema.decimal
+    return NumberStyle(table.separator, schema.options.decimal, usual, schema.missing)

@@ -1,4 +1,4 @@
-"""The readers of tables: one file, a folder with a file for each example, or a DataFrame."""
+"""The readers of tables in a file, a folder or a DataFrame: from rows and columns to examples and tokens."""
 
 import abc
 import dataclasses
@@ -6,245 +6,230 @@ import itertools
 import logging
 import re
 from pathlib import Path
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 
 from rpe_jax._errors import UsageError
-from rpe_jax._names import natural_order
+from rpe_jax._names import key_of, natural_order
 from rpe_jax._text import format_list
-from rpe_jax.data.images.pictures import ENDINGS as PICTURE_ENDINGS
-from rpe_jax.data.options import (
-    COLUMN_OPTIONS,
-    SPLIT_OPTIONS,
-    TOKEN_OPTIONS,
-    DataOptions,
-    describe_a_table,
-    label_names,
-    require_effect,
-)
+from rpe_jax.data.images.files import ENDINGS as IMAGE_ENDINGS
+from rpe_jax.data.options import TABLE_OPTIONS, DataOptions, describe_a_table, label_names, require_effect
 from rpe_jax.data.points.tokens import Tokens, require_lengths
-from rpe_jax.data.readers.collection import Collection
-from rpe_jax.data.readers.files import ending_of, open_data
-from rpe_jax.data.readers.folders import count_endings, list_examples, roles_of_files, stem_of, walk_files
-from rpe_jax.data.readers.reader import Reader
-from rpe_jax.data.schema import Request, Schema
-from rpe_jax.data.tables.columns import (
-    EXAMPLES,
-    POSITIONS,
-    ColumnChooser,
-    expected_columns,
-    named_columns,
-    require_one_purpose,
-)
-from rpe_jax.data.tables.features import FeatureSources, infer_features, read_features
-from rpe_jax.data.tables.files import TABLE_ENDINGS, TEXT_ENDINGS, TableFiles
-from rpe_jax.data.tables.frames import table_of_frame
-from rpe_jax.data.tables.labels import (
-    MISSING_WORDS,
-    LabelTable,
-    missing_words,
-    number_style,
-    read_annotations,
-    require_columns,
-)
-from rpe_jax.data.tables.leaks import counter_columns, row_number_columns, warn_of_groups
-from rpe_jax.data.tables.numbers import common_mark
+from rpe_jax.data.readers import folders, limits
+from rpe_jax.data.readers.files import ending_of, first_lines
+from rpe_jax.data.readers.reader import ROLES, Collection, Reader, parsed_once
+from rpe_jax.data.schema import Request, Schema, TableSchema, require_schema
+from rpe_jax.data.subjects import names_subjects
+from rpe_jax.data.tables import columns
+from rpe_jax.data.tables.column import Column, factorise
+from rpe_jax.data.tables.features import FeatureSources, infer_features, read_features, variable_names
+from rpe_jax.data.tables.files import TABLE_ENDINGS, TEXT_ENDINGS, TableFiles, only_table
+from rpe_jax.data.tables.labels import LabelTable, annotated, infer_subjects, require_columns
+from rpe_jax.data.tables.numbers import common_mark, number_style
 from rpe_jax.data.tables.positions import infer_positions, read_positions
-from rpe_jax.data.tables.rows import Rows, first_rows, token_for_each_position, token_for_each_row
-from rpe_jax.data.tables.table import Table, join_tables, key_of
+from rpe_jax.data.tables.table import Rows, Table, first_rows, join_tables, table_of_frame
 
 logger = logging.getLogger("rpe_jax")
-_CELL_OPTIONS = ("missing_values", "decimal", "date_order", "time_format", "text_encoding")
-_OPTIONS = ("task", "labels", *COLUMN_OPTIONS, *_CELL_OPTIONS, *SPLIT_OPTIONS, *TOKEN_OPTIONS)
 
 
 class TableReader(Reader):
     """A wide table has a row for each token. A long one has a row for each measurement, and a token for each time."""
 
     file_is_example = False
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._table: Table | None = None
-        self._label_table: LabelTable | None = None
+    _file_roles: np.ndarray | None = None  # the split of each file or sheet, if they are named so
 
     @abc.abstractmethod
-    def _load(self, options: DataOptions) -> Table:
-        """Read all cells."""
+    def _load(self, schema: TableSchema, *, labelled: bool) -> Table:
+        """Read all cells, once."""
 
-    def _rows(self, table: Table, schema: Schema, *, labelled: bool) -> Rows:
+    @parsed_once
+    def _rows(self, table: Table, schema: TableSchema, *, labelled: bool) -> Rows:
         """Tell the examples apart. Labelled ones are sorted, so that their split does not depend on the rows' order."""
         if _is_one_example(table, schema, labelled=labelled):
-            return Rows(table, [stem_of(self.path.name)], np.zeros(len(table), np.int64))
+            return Rows(table, [folders.stem_of(self.path.name)], np.zeros(len(table), np.int64))
         column = table.column(schema.options.example_column or "id")
-        column = column.complete(missing_words(schema), "its example's name")
+        column = column.complete(schema.missing, "its example's name").merged("examples", schema.spellings)
+        if self._file_roles is not None:
+            column = _named_by_split(column, self._file_roles[table.places.file_indices], schema)
         names = column.texts
         if labelled:
             names = sorted(names, key=natural_order)
         indices = {name: index for index, name in enumerate(names)}
         return Rows(table, names, np.array([indices[text] for text in column.texts])[column.codes])
 
-    def _files(self) -> list[str] | None:
-        """Return each example's file, if they have their own."""
-        return None
-
-    def _roles(self) -> np.ndarray | None:
-        """Return each example's split, if its file's place names one."""
-        return None
-
-    def infer(self, request: Request) -> Schema:
-        require_effect(request.options, _OPTIONS, "a table")
-        table = self._open(request.options)
-        schema = request.schema(
-            separator=table.separator,
-            missing_words=MISSING_WORDS,
-            file_is_example=self.file_is_example,
-            optional_columns=table.optional,
-        )
+    def infer(self, request: Request) -> TableSchema:
+        require_effect(request.options, TABLE_OPTIONS, "a table")
+        schema = request.schema(TableSchema, file_is_example=self.file_is_example)
+        table = self._load(schema, labelled=True)
+        schema = dataclasses.replace(schema, separator=table.separator, optional_columns=table.optional)
         schema = self._choose_columns(table, schema)
-        rows = self._rows(self._measurements(table, schema), schema, labelled=True)
-        tables = [rows.table]
-        label_rows = None
+        tables = [table]
         if schema.options.labels is not None:
-            labels = self._labels(schema.options)
-            schema = dataclasses.replace(schema, options=labels.choose_columns(schema.options, rows.names))
-            label_rows = labels.rows_for(schema, rows.names, table.name, report=False)
+            labels = self._labels(schema)
+            schema = labels.choose_columns(schema, self._rows(table, schema, labelled=True).names)
             tables.append(labels.table)
-        require_columns(tables, schema.options)
-        require_one_purpose(table, schema.options)
+        schema = _with_variables(table, schema)
+        require_columns(tables, schema)
+        columns.require_one_purpose(table, schema.options)
 
-        schema = infer_positions(rows.table, schema)
-        sources = FeatureSources(rows, label_rows, schema)
-        schema = infer_features(sources, schema, self._default_features(rows, schema))
+        sources = self._sources(schema, labelled=True)
+        schema = infer_positions(sources.rows.table, schema)
+        schema = infer_subjects(sources, schema)
+        unused = []
+        if schema.options.feature_columns is None:
+            named = set(map(table.find, columns.named_columns(schema.options)))
+            left_out = [name for name in columns.row_number_columns(table) if name not in named]
+            if left_out:
+                logger.info("Row numbers are left out: %s.", format_list(map(repr, left_out)))
+            unused = columns.ColumnChooser(table, schema.options).unused()
+        schema = infer_features(sources, schema, unused)
         _log_columns(schema)
         decimal = schema.options.decimal or common_mark(sources.numeric_columns(schema))
         return dataclasses.replace(schema, decimal=decimal)
 
     def read(self, schema: Schema, *, labelled: bool = True) -> Collection:
+        schema = require_schema(schema, TableSchema, self.path)
         options = schema.options
         if options.position_columns is None:
-            raise UsageError(f"This run was not trained on a table, so it cannot read {self.path}.")
-        table = self._measurements(self._open(options), schema)
-        rows = self._rows(table, schema, labelled=labelled)
-        label_rows = None
-        if options.labels is not None and (labelled or schema.label_features):
-            label_rows = self._labels(options).rows_for(schema, rows.names, table.name, report=labelled)
-        sources = FeatureSources(rows, label_rows, schema)
+            raise UsageError(f"This run was trained on {schema.holds}, so it cannot read the tables in {self.path}.")
+        sources = self._sources(schema, labelled=labelled)
+        rows = sources.rows
+        table = rows.table
         style = number_style(table, sources.numeric_columns(schema), schema)
 
         coordinates = read_positions(table, schema, style, rows.examples)
-        if options.variable_column is None:
-            token_of_row = token_for_each_row(rows.examples)
-        else:
-            token_of_row = token_for_each_position(rows.examples, coordinates)
+        sources.rows = rows.with_tokens(None if options.variable_column is None else coordinates)
+        token_of_row = sources.rows.tokens
+        assert token_of_row is not None
         firsts = first_rows(token_of_row)
         lengths = np.bincount(rows.examples[firsts])
         require_lengths(lengths, lambda index: f"The example {rows.names[index]!r} of {table.name}", options.max_tokens)
         features = read_features(sources, schema, style, token_of_row, lengths)
-        tokens = Tokens.of(features, [values[codes[firsts]] for values, codes in coordinates], lengths)
+        tokens = Tokens.of(features, [values[firsts] for values in coordinates], lengths)
 
-        found = Collection(tokens, files=self._files())
+        found = Collection(tokens)
+        file_of_example = table.places.file_indices[first_rows(rows.examples)]
+        if self.file_is_example or len(table.places.files) > 1:
+            found = dataclasses.replace(found, files=[table.places.files[index] for index in file_of_example])
         if schema.file_is_example or table.find(options.example_column or "") is not None:
             found = dataclasses.replace(found, names=rows.names)
         if not labelled:
             return found
-        annotating = [dataclasses.replace(rows, tokens=token_of_row)]
-        if label_rows is not None:
-            annotating.insert(0, label_rows)
-        return dataclasses.replace(found, **read_annotations(annotating, schema, lengths, self._roles())._asdict())
+        if self._file_roles is not None:
+            found = dataclasses.replace(found, roles=self._file_roles[file_of_example])
+        return annotated(found, sources, schema)
 
-    def _open(self, options: DataOptions) -> Table:
-        if self._table is None:
-            self._table = self._load(options)
-        return self._table
+    @parsed_once
+    def _labels(self, schema: TableSchema) -> LabelTable:
+        return LabelTable.read(schema)
 
-    def _labels(self, options: DataOptions) -> LabelTable:
-        if self._label_table is None:
-            self._label_table = LabelTable(options)
-        return self._label_table
+    @parsed_once
+    def _sources(self, schema: TableSchema, *, labelled: bool) -> FeatureSources:
+        """Return the rows of the data, and those of the table of labels."""
+        table = self._load(schema, labelled=labelled)
+        rows = _measurements(self._rows(table, schema, labelled=labelled), schema)
+        label_rows = None
+        if schema.options.labels is not None and (labelled or schema.label_features):
+            label_rows = self._labels(schema).rows_for(schema, rows.names, table.name, report=labelled)
+        return FeatureSources(rows, label_rows, schema)
 
-    def _choose_columns(self, table: Table, schema: Schema) -> Schema:
+    def _choose_columns(self, table: Table, schema: TableSchema) -> TableSchema:
         options = schema.options
-        chooser = ColumnChooser(table, options)
+        chooser = columns.ColumnChooser(table, options)
         if not self.file_is_example:
-            chooser.choose_example()
+            advice = " If it is one long series, add a column that cuts it into examples, such as the month."
+            chooser.choose("example_column", "column that tells examples apart", columns.EXAMPLES, advice)
         if options.labels is None:
             chooser.choose_label(any_name=False)
         chooser.choose_positions()
         chooser.choose_split()
         asked = options.variable_column is not None or options.value_column is not None
         if asked or (chooser.looks_long() and (self.file_is_example or options.labels is not None)):
-            chooser.choose_variable_and_value()
+            chooser.choose("variable_column", "column that says what was measured", columns.VARIABLES)
+            chooser.choose("value_column", "column with the measured values", ["value"])
         elif chooser.looks_long():
             logger.info("Each row is a token. For a token for each time, add --variable-column and --value-column.")
         return dataclasses.replace(schema, options=chooser.options)
 
-    def _measurements(self, table: Table, schema: Schema) -> Table:
-        """Return the table without the rows of a long one that name no variable."""
-        if schema.options.variable_column is None:
-            return table
-        column = table.column(schema.options.variable_column)
-        if "" not in column.texts:
-            return table
+
+def _named_by_split(examples: Column, roles: np.ndarray, schema: TableSchema) -> Column:
+    """Tell apart the examples of a training and a test file that are both numbered from 1. `roles` has each row's."""
+    pairs, codes = factorise(examples.codes.astype(np.int64) * len(ROLES) + roles)
+    if len(pairs) == len(examples.texts):
+        return examples
+    if (
+        schema.options.labels is not None
+        or key_of(examples.name) not in columns.EXAMPLES
+        or names_subjects(examples.name)
+    ):
+        twice = int(np.bincount(np.array(pairs) // len(ROLES)).argmax())
+        raise examples.fault(twice, "names an example in two splits. Give each example a name of its own, in one.")
+    names = [f"{ROLES[pair % len(ROLES)]} {examples.texts[pair // len(ROLES)]}" for pair in pairs]
+    return examples.with_texts(names, codes)
+
+
+def _with_variables(table: Table, schema: TableSchema) -> TableSchema:
+    """Return the schema with the variables of a long table. One that is called as the label is, is not among them."""
+    options = schema.options
+    if options.variable_column is None:
+        return schema
+    names = [name for name in table.column(options.variable_column).merged("variables", schema.spellings).texts if name]
+    if len(names) > limits.CATEGORIES:
+        raise UsageError(
+            f"The column {options.variable_column!r} of {table.name} names {len(names):,} variables, and the limit "
+            f"is {limits.CATEGORIES:,}. Is it the right --variable-column?"
+        )
+    labels = [name for name in names if _is_label(name, schema)]
+    if labels:
+        logger.info("The variable %r is called as the label is, so its rows are left out.", labels[0])
+    return dataclasses.replace(schema, variables=tuple(sorted(set(names) - set(labels), key=key_of)))
+
+
+def _is_label(name: str, schema: TableSchema) -> bool:
+    return key_of(name) in map(key_of, label_names(schema.options))
+
+
+def _measurements(rows: Rows, schema: TableSchema) -> Rows:
+    """Return the rows of a long table that hold one of the schema's variables. The others make no tokens."""
+    if schema.options.variable_column is None:
+        return rows
+    table = rows.table
+    column = variable_names(table, schema)
+    is_known = np.isin(column.texts, schema.variables)[column.codes]
+    if is_known.all():
+        return rows
+    kept = np.flatnonzero(is_known)
+    emptied = np.setdiff1d(rows.examples, rows.examples[kept])
+    if emptied.size:
+        raise UsageError(
+            f"No row of the example {rows.names[emptied[0]]!r} of {table.name} names a variable in {column.name!r}, "
+            f"such as {format_list(map(repr, schema.variables))}."
+        )
+    unknown = [name for name in column.texts if name and name not in schema.variables and not _is_label(name, schema)]
+    if unknown:
+        logger.warning("Variables that training did not have are left out: %s.", format_list(map(repr, unknown)))
+    if "" in column.texts:
         nameless = column.codes == column.texts.index("")
-        kept = table.take(np.flatnonzero(~nameless))
-        emptied = np.setdiff1d(table.places.file_indices, kept.places.file_indices)
-        if emptied.size:
-            raise UsageError(f"No row of {table.places.files[emptied[0]]} names a variable in {column.name!r}.")
         first = table.places.describe(int(nameless.argmax()))
         logger.warning("%s rows name no variable, and are left out. The first is %s.", f"{nameless.sum():,}", first)
-        self._table = kept
-        return kept
-
-    def _default_features(self, rows: Rows, schema: Schema) -> list[str]:
-        """Return the columns that are features unless the user has named any."""
-        table = rows.table
-        unused = ColumnChooser(table, schema.options).unused()
-        if schema.options.feature_columns is not None:
-            if schema.options.group_column is None:
-                warn_of_groups(table, unused, len(rows.names))
-            return []
-        named = set(map(table.find, named_columns(schema.options)))
-        left_out = [name for name in row_number_columns(table) if name not in named]
-        left_out += counter_columns(table, unused)
-        if self.file_is_example:
-            left_out += [name for name in unused if key_of(name) in EXAMPLES and _is_constant(rows, name)]
-        if left_out:
-            listing = format_list(map(repr, left_out))
-            logger.info("Columns that number the rows or the examples are left out: %s.", listing)
-        return [name for name in unused if name not in left_out]
+    return Rows(table.take(kept), rows.names, rows.examples[kept])
 
 
-def _is_one_example(table: Table, schema: Schema, *, labelled: bool) -> bool:
+def _is_one_example(table: Table, schema: TableSchema, *, labelled: bool) -> bool:
     """A new file may lack the column of examples, if it has no unknown column that could be meant as one."""
     options = schema.options
-    if table.find(options.example_column or "") is not None:
-        return False
+    name = table.find(options.example_column or "")
+    if name is not None:
+        one = np.zeros(len(table), int)
+        return schema.file_is_example and len(table) > 1 and columns.counts_within_examples(table.column(name), one)
     if schema.file_is_example:
         return True
-    known = (*named_columns(options), *(options.feature_columns or ()), *row_number_columns(table))
+    known = (*columns.named_columns(options), *(options.feature_columns or ()), *columns.row_number_columns(table))
     return not labelled and set(map(key_of, known)) >= set(map(key_of, table.header))
 
 
-def _texts_are_tables(folder: Path) -> bool:
-    """Tell whether most of a folder's first text files start with a header that names a position."""
-    files = (entry for entry in walk_files(folder) if ending_of(entry.name) in TEXT_ENDINGS and entry.is_file())
-    verdicts = []
-    for file in itertools.islice(files, 9):
-        with open_data(Path(file.path)) as content:
-            line = content.readline(2**13).decode("ascii", "ignore")
-        cells = re.split(r"[,;\t|]", line.replace('"', "").replace("\0", ""))
-        verdicts.append(len(cells) > 1 and any(key_of(cell) in POSITIONS for cell in cells))
-    return 2 * sum(verdicts) > len(verdicts)
-
-
-def _is_constant(rows: Rows, name: str) -> bool:
-    codes = rows.table.column(name).codes
-    return bool((codes[first_rows(rows.examples)][rows.examples] == codes).all())
-
-
-def _log_columns(schema: Schema) -> None:
+def _log_columns(schema: TableSchema) -> None:
     options = schema.options
     examples = repr(options.example_column)
     if schema.file_is_example:
@@ -255,26 +240,57 @@ def _log_columns(schema: Schema) -> None:
         "variables": [options.variable_column],
         "values": [options.value_column],
         "splits": [options.split_column],
-        "groups": [options.group_column],
+        "groups": [options.subject_column],
     }
     parts = [f"{what} in {format_list(map(repr, names))}" for what, names in purposes.items() if names and names[0]]
     features = format_list(map(repr, options.feature_columns or ()), 50) or "none"
     logger.info("Columns: examples in %s, %s, features in %s.", examples, ", ".join(parts), features)
 
 
-@final
 class TableFile(TableReader):
-    """A CSV, Parquet or `.xlsx` file."""
+    """A CSV, Parquet or `.xlsx` file, with any beside it for the other splits. Or a folder with a file a split."""
 
     @classmethod
     def recognises(cls, path: Path, options: DataOptions) -> bool:
-        return not path.is_dir()
+        if path.is_dir():
+            return _training_file(path, options) is not None
+        return path.suffix[1:].lower() not in IMAGE_ENDINGS
 
-    def _load(self, options: DataOptions) -> Table:
-        return TableFiles(expected_columns(options), options.text_encoding).read(self.path)
+    @parsed_once
+    def _load(self, schema: TableSchema, *, labelled: bool) -> Table:
+        reader = TableFiles(schema)
+        training_file = _training_file(self.path, schema.options) if self.path.is_dir() else None
+        files = folders.files_to_read(self.path, schema, labelled=labelled, file=training_file)
+        if len(files) > 1:
+            tables = {file: reader.read(file) for file in files}
+            labels = set(map(key_of, label_names(schema.options) or columns.LABELS))
+            withheld = [file for file, table in tables.items() if labels.isdisjoint(map(key_of, table.header))]
+            if labelled and next(iter(files)) not in withheld:  # as those of a competition's test file are
+                for file in withheld:
+                    logger.info("%s has no labels, so it is left out.", file)
+                    del tables[file]
+            roles = np.array([files[file] for file in tables])
+        else:
+            (file,) = files
+            tables = reader.read_sheets(file, schema.options.sheet)
+            named = folders.find_splits(list(tables))
+            if named is None:
+                return only_table(tables, file)
+            roles = folders.require_all_named(named, list(tables), file)
+        if len(tables) > 1:
+            self._file_roles = roles
+        return join_tables(" and ".join(table.name for table in tables.values()), list(tables.values()))
 
 
-@final
+def _training_file(folder: Path, options: DataOptions) -> Path | None:
+    """Return the train.csv beside a folder's test.csv, unless it has many other tables, which would be examples."""
+    labels = {Path(file).name for file in options.labels or ()}
+    found = [file for file in folders.training_files(folder, TABLE_ENDINGS) if file.name not in labels]
+    if len(found) != 1 or len(folders.split_files(found[0])) < 2 or folders.count_endings(folder).total() > 10:
+        return None
+    return found[0]
+
+
 class TableFolder(TableReader):
     """A folder with a table for each example, at any depth."""
 
@@ -283,44 +299,55 @@ class TableFolder(TableReader):
 
     @classmethod
     def recognises(cls, path: Path, options: DataOptions) -> bool:
-        if not path.is_dir():
+        if not path.is_dir() or _training_file(path, options):
             return False
-        endings = count_endings(path)
+        endings = folders.count_endings(path)
         tables = sum(endings[ending] for ending in TABLE_ENDINGS)
-        if not describe_a_table(options) and not PICTURE_ENDINGS.isdisjoint(endings):
+        if not describe_a_table(options) and not IMAGE_ENDINGS.isdisjoint(endings):
             return False
         texts = sum(endings[ending] for ending in TEXT_ENDINGS)
-        if texts and (describe_a_table(options) or _texts_are_tables(path)):
+        if texts and (describe_a_table(options) or _texts_are_tables(path, options)):
             tables += texts
         return 2 * tables > endings.total()
 
-    def _load(self, options: DataOptions) -> Table:
-        counts = count_endings(self.path)
+    @parsed_once
+    def _load(self, schema: TableSchema, *, labelled: bool) -> Table:
+        counts = folders.count_endings(self.path)
         endings = TABLE_ENDINGS
         if sum(counts[ending] for ending in TEXT_ENDINGS) > sum(counts[ending] for ending in TABLE_ENDINGS):
             endings = TEXT_ENDINGS
-        self._examples = list_examples(self.path, endings, options.labels or ())
-        reader = TableFiles(expected_columns(options), options.text_encoding)
-        return join_tables(str(self.path), [reader.read(file) for file in self._examples.values()])
+        self._examples = folders.list_examples(self.path, endings, schema.options.labels or ())
+        files = list(self._examples.values())
+        if labelled:
+            self._file_roles = folders.roles_of_files(self.path, files, schema)
+        reader = TableFiles(schema)
+        return join_tables(str(self.path), [reader.read(file) for file in files])
 
-    def _rows(self, table: Table, schema: Schema, *, labelled: bool) -> Rows:
+    @parsed_once
+    def _rows(self, table: Table, schema: TableSchema, *, labelled: bool) -> Rows:
         rows = Rows(table, list(self._examples), table.places.file_indices)
         named = table.find(schema.options.example_column or "")
-        if named is not None and not _is_constant(rows, named):
+        if named is None:
+            return rows
+        column = table.column(named)
+        if rows.if_constant(column) is None and not columns.counts_within_examples(column, rows.examples):
             raise UsageError(
                 f"In the folder {self.path} each file is one example, but {named!r} changes within a file. Join the "
                 "files into one table, or give them one by one."
             )
         return rows
 
-    def _files(self) -> list[str]:
-        return list(map(str, self._examples.values()))
 
-    def _roles(self) -> np.ndarray | None:
-        return roles_of_files(self.path, self._examples.values())
+def _texts_are_tables(folder: Path, options: DataOptions) -> bool:
+    """Tell whether most of a folder's first text files start with a header that names a position."""
+    files = (entry for entry in folders.walk_files(folder) if ending_of(entry.name) in TEXT_ENDINGS and entry.is_file())
+    verdicts = []
+    for file in itertools.islice(files, 9):
+        cells = re.split(r"[,;\t|]", first_lines(Path(file.path), options.text_encoding)[0].replace('"', ""))
+        verdicts.append(len(cells) > 1 and any(key_of(cell) in columns.POSITIONS for cell in cells))
+    return 2 * sum(verdicts) > len(verdicts)
 
 
-@final
 class DataFrameTable(TableReader):
     """A pandas DataFrame."""
 
@@ -332,5 +359,6 @@ class DataFrameTable(TableReader):
     def recognises(cls, path: Path, options: DataOptions) -> bool:
         return False
 
-    def _load(self, options: DataOptions) -> Table:
+    @parsed_once
+    def _load(self, schema: TableSchema, *, labelled: bool) -> Table:
         return table_of_frame(self._frame, "the DataFrame")

@@ -1,113 +1,25 @@
-"""A table's cells as text, whatever file they came from, with the place of each for messages."""
+"""A table of typed columns, whatever file or DataFrame it came from, and the examples that its rows belong to."""
 
 import collections
 import dataclasses
 import functools
-import re
-import unicodedata
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Self
+import sys
+from collections.abc import Collection, Sequence
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from rpe_jax._errors import UsageError
+from rpe_jax._names import key_of
 from rpe_jax._text import format_list
 from rpe_jax.data.readers import limits
-from rpe_jax.data.tables.cells import Cells, factorise
+from rpe_jax.data.tables.column import Column, Places, cell_text, pc, text_array
 
 ROW_NUMBERS = "(row numbers)"  # the name that such a column gets if it has none
 
 
-@functools.lru_cache(maxsize=2**16)
-def key_of(name: str) -> str:
-    """Return a column's name without its letter case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", name).casefold())
-
-
-class Places(NamedTuple):
-    """Where rows came from: for each, its file's index in `files` and its number there, counted from 1."""
-
-    files: Sequence[str]
-    file_indices: np.ndarray
-    numbers: np.ndarray
-
-    def take(self, rows: np.ndarray) -> "Places":
-        return Places(self.files, self.file_indices[rows], self.numbers[rows])
-
-    def describe(self, row: int) -> str:
-        return f"{self.files[self.file_indices[row]]}, row {self.numbers[row]}"
-
-    def describe_beside(self, row: int, named: int) -> str:
-        """Describe a row in a message that has named another, and so that one's file."""
-        if self.file_indices[row] == self.file_indices[named]:
-            return f"row {self.numbers[row]}"
-        return self.describe(row)
-
-
-@dataclasses.dataclass(frozen=True)
-class Column:
-    """One column. Each distinct text is checked and parsed once, however often it occurs.
-
-    Attributes:
-        texts: without the spaces around them, in the order in which they first occur. A missing value is empty.
-        codes: for each row, the index of its text.
-    """
-
-    name: str
-    texts: list[str]
-    codes: np.ndarray
-    places: Places
-
-    def mapped(self, change: Callable[[str], str]) -> Self:
-        """Return the column with each text changed."""
-        changed = list(map(change, self.texts))
-        if changed == self.texts:
-            return self
-        texts, codes = factorise(changed)
-        return dataclasses.replace(self, texts=texts, codes=codes[self.codes])
-
-    def blanked(self, words: Collection[str]) -> Self:
-        """Return the column with these texts as missing values."""
-        if set(words).isdisjoint(self.texts):
-            return self
-        return self.mapped(lambda text: "" if text in words else text)
-
-    def take(self, rows: np.ndarray) -> Self:
-        present, codes = factorise(self.codes[rows])
-        return type(self)(self.name, [self.texts[code] for code in present], codes, self.places.take(rows))
-
-    def complete(self, missing_words: Collection[str], what: str) -> Self:
-        """Return the column, unless a cell is missing. `what` names what each row needs."""
-        for index, text in enumerate(self.texts):
-            if not text:
-                raise self.fault(index, f"is empty, but each row needs {what}. Fill it in, or remove the row.")
-            if text in missing_words:
-                raise self.fault(
-                    index,
-                    f"means a missing value, but each row needs {what}. Fill it in, or remove the row. If it is a "
-                    "name, list the texts that do mean a missing value after --missing-values, or '' for none.",
-                )
-        return self
-
-    def first_row(self, index: int) -> int:
-        return int((self.codes == index).argmax())
-
-    def place_beside(self, index: int, named: int) -> str:
-        """Describe the first row with one text, in the error about the text with the index `named`."""
-        return self.places.describe_beside(self.first_row(index), self.first_row(named))
-
-    def fault(self, index: int, problem: str) -> UsageError:
-        """Build the error for the first cell that has the text with this index."""
-        return self.fault_in_row(self.first_row(index), problem)
-
-    def fault_in_row(self, row: int, problem: str) -> UsageError:
-        text = self.texts[self.codes[row]]
-        if len(text) >= 60:
-            text = text[:57] + "..."
-        shown = repr(text) if text else "the cell"
-        return UsageError(f"{self.places.describe(row)}, column {self.name!r}: {shown} {problem}")
-
-
+@dataclasses.dataclass(eq=False)
 class Table:
     """The rows under the header that are not empty.
 
@@ -118,22 +30,13 @@ class Table:
         optional: the columns that some of the files lack.
     """
 
-    def __init__(
-        self,
-        name: str,
-        separator: str,
-        header: list[str],
-        cells: list[Cells],
-        places: Places,
-        optional: tuple[str, ...] = (),
-    ) -> None:
-        self.name = name
-        self.separator = separator
-        self.header = header
-        self.cells = cells
-        self.places = places
-        self.optional = optional
-        self._columns: dict[int, Column] = {}
+    name: str
+    separator: str
+    header: list[str]
+    cells: list[pa.Array]
+    places: Places
+    optional: tuple[str, ...] = ()
+    _columns: dict[int, Column] = dataclasses.field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.places.numbers)
@@ -144,6 +47,12 @@ class Table:
         for index, name in enumerate(self.header):
             indices[key_of(name)].append(index)
         return dict(indices)
+
+    @functools.cached_property
+    def unique_header(self) -> list[str]:
+        """The names that only one column has. The others do no harm until they are asked for."""
+        counts = collections.Counter(self.header)
+        return [name for name in self.header if counts[name] == 1]
 
     def _index(self, name: str) -> int | None:
         alike = self._indices_by_key.get(key_of(name), [])
@@ -161,18 +70,17 @@ class Table:
         index = self._index(name)
         if index is None:
             raise UsageError(f"{self.name} has no column {name!r}. Its columns are {self.listing()}.")
-        if index in self._columns:
-            return self._columns[index]
-        texts, codes = self.cells[index].factorised()
-        column = Column(self.header[index], texts, codes, self.places)
-        if len(texts) < len(codes) / 4:  # so that keeping it takes little memory
-            self._columns[index] = column
-        return column
+        if index not in self._columns:
+            self._columns[index] = Column(self.header[index], self.cells[index], self.places)
+        return self._columns[index]
 
-    def cells_or_empty(self, name: str) -> Cells:
+    def cells_or_empty(self, name: str) -> pa.Array:
+        """Return the cells of the first column with this name."""
+        if name in self.header:
+            return self.cells[self.header.index(name)]
         index = self._index(name)
         if index is None:
-            return Cells.of([""] * len(self))
+            return text_array([""] * len(self))
         return self.cells[index]
 
     def take(self, rows: np.ndarray) -> "Table":
@@ -183,20 +91,60 @@ class Table:
         return format_list((repr(name[:40]) for name in self.header), 30)
 
 
-def table_of_file(file: str, separator: str, header: list[str], cells: list[Cells], numbers: np.ndarray) -> Table:
+def table_of_file(file: str, separator: str, header: list[str], cells: list[pa.Array], numbers: np.ndarray) -> Table:
     """Make one file's table. A column without a name may be empty, or number the rows as pandas and R do."""
     places = Places([file], np.zeros(len(numbers), np.int32), numbers)
     for index, name in enumerate(header):
         if name:
             continue
-        texts, codes = cells[index].factorised()
+        column = Column(name, cells[index], places)
+        texts = column.texts
         if index == 0 and all(map(str.isdigit, texts)):
             header = [ROW_NUMBERS, *header[1:]]
         elif any(texts):
-            where = places.describe(int(np.array(list(map(bool, texts)))[codes].argmax()))
+            where = places.describe(column.first_row(texts.index(next(filter(None, texts)))))
             raise UsageError(f"{where}, column {index + 1}: the column has a value but no name. Name it.")
     named = [index for index, name in enumerate(header) if name]
     return Table(file, separator, [header[index] for index in named], [cells[index] for index in named], places)
+
+
+def is_data_frame(value: object) -> bool:
+    pandas = sys.modules.get("pandas")  # if it has not been imported, nobody has a DataFrame
+    return pandas is not None and isinstance(value, pandas.DataFrame)
+
+
+def table_of_frame(frame: Any, name: str) -> Table:
+    """Make a DataFrame's table. An index counts as columns if it has names."""
+    if frame.empty:
+        raise UsageError(f"{name} has no rows.")
+    require_cells(frame.size, name)
+    columns = [(level, frame.index.get_level_values(level)) for level in frame.index.names if level is not None]
+    columns = [(level, values) for level, values in columns if level not in frame.columns] + list(frame.items())
+    cells = [_cells_of(values, f"The column {column!r} of {name}") for column, values in columns]
+    header = [cell_text(column) for column, _ in columns]
+    return table_of_file(name, ",", header, cells, np.arange(1, len(frame) + 1))
+
+
+def _cells_of(values: Any, what: str) -> pa.Array:
+    """Keep a Series' numbers and timestamps as they are. Anything else becomes text."""
+    import pandas as pd
+
+    dtype = values.dtype
+    if dtype == np.float32:  # through its shortest text, as in a CSV file
+        return pa.array(values.to_numpy(), from_pandas=True).cast(pa.large_string())
+    if isinstance(dtype, np.dtype) and (dtype.kind in "iuM" or dtype == np.float64):
+        return pa.array(values.to_numpy(), from_pandas=True)
+    if isinstance(dtype, pd.StringDtype) and dtype.storage == "pyarrow":
+        cells = pa.chunked_array(pa.array(values)).combine_chunks().cast(pa.large_string()).fill_null("")
+        if pc.all(pc.string_is_ascii(cells)).as_py():
+            return cells
+    try:
+        codes, distinct = pd.factorize(values)
+    except (TypeError, NotImplementedError):
+        raise UsageError(f"{what} holds lists. Give a row for each token.") from None
+    if distinct.dtype.kind == "f":
+        distinct = np.asarray(distinct)  # so that float32 keeps its short text
+    return text_array(["", *map(cell_text, distinct)]).take(codes + 1)  # a missing value's code is -1
 
 
 def join_tables(name: str, tables: Sequence[Table]) -> Table:
@@ -205,12 +153,17 @@ def join_tables(name: str, tables: Sequence[Table]) -> Table:
         return tables[0]
     header = _joined_header(tables)
     require_cells(len(header) * sum(map(len, tables)), name)
-    cells = [Cells.joined([table.cells_or_empty(column) for table in tables]) for column in header]
+    cells = []
+    for column in header:
+        parts = [table.cells_or_empty(column) for table in tables]
+        if len({part.type for part in parts}) > 1:
+            parts = [text_array(list(map(cell_text, part.to_pylist()))) for part in parts]
+        cells.append(pa.concat_arrays(parts))
     file_indices = np.repeat(np.arange(len(tables), dtype=np.int32), list(map(len, tables)))
     numbers = np.concatenate([table.places.numbers for table in tables])
     separator = next((table.separator for table in tables if table.separator != ","), ",")
     places = Places([table.name for table in tables], file_indices, numbers)
-    optional = tuple(column for column in header if not all(table.find(column) for table in tables))
+    optional = tuple(name for name in header if not all(name in each.header or each.find(name) for each in tables))
     return Table(name, separator, header, cells, places, optional)
 
 
@@ -223,6 +176,7 @@ def _joined_header(tables: Sequence[Table]) -> list[str]:
     for table in tables:
         new = [column for column in table.header if key_of(column) not in keys]
         header += new
+        header += [column for column in set(table.header) - set(table.unique_header) if header.count(column) == 1]
         keys.update(map(key_of, new))
         if len(new) == len(table.header) or len(header) > most:
             raise UsageError(
@@ -235,3 +189,86 @@ def _joined_header(tables: Sequence[Table]) -> list[str]:
 def require_cells(count: int, name: str) -> None:
     if count > limits.CELLS:
         raise UsageError(f"{name} has {count:,} cells, and the limit is {limits.CELLS:,}. Use arrays.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """A table whose rows belong to examples.
+
+    Attributes:
+        names: of the examples. Each has at least one row.
+        examples: for each row, its example's index.
+        tokens: for each row, its token's index among all, which are counted an example after another. None if the
+            rows are not tokens, or that is not known yet.
+    """
+
+    table: Table
+    names: Sequence[str]
+    examples: np.ndarray
+    tokens: np.ndarray | None = None
+
+    def with_tokens(self, coordinates: Sequence[np.ndarray] | None = None) -> Self:
+        """Make each row a token or, given their coordinates, an example's rows at one position."""
+        places = np.arange(len(self.examples))
+        owners = self.examples
+        if coordinates is not None:
+            import pandas as pd
+
+            places = self.examples.astype(np.int64)
+            for values in coordinates:
+                ranks, distinct = pd.factorize(values)
+                places, _ = pd.factorize(places * len(distinct) + ranks)  # numbered in the order of their first rows
+            owners = self.examples[first_rows(places)]
+        tokens = np.empty(len(owners), np.int64)
+        tokens[np.argsort(owners, kind="stable")] = np.arange(len(owners))
+        return dataclasses.replace(self, tokens=tokens[places])
+
+    def of_each_example(self, column: Column, values: np.ndarray, advice: str = "") -> np.ndarray:
+        """Return each example's value, given each row's. Its rows must agree."""
+        return self._agreed(column, values, self.examples, "example", advice)
+
+    def text_of_each_example(self, column: Column, advice: str = "") -> np.ndarray:
+        return np.array(column.texts)[self.of_each_example(column, column.codes, advice)]
+
+    def if_constant(
+        self, column: Column, missing: Collection[str] = (), rows: np.ndarray | slice = slice(None)
+    ) -> np.ndarray | None:
+        """Return each example's text, or None if one has several. The column has these of the table's rows."""
+        codes = np.zeros(len(self.names), int)
+        for part in column.head, column:  # the first rows spare most columns the rest
+            part = part.blanked(missing)
+            filled = np.array(list(map(bool, part.texts)))[part.codes]
+            examples = self.examples[rows][: len(filled)][filled]
+            codes[:] = len(part.texts)
+            codes[examples] = part.codes[filled]
+            if (codes[examples] != part.codes[filled]).any():
+                return None
+        return np.array([*column.blanked(missing).texts, ""], object)[codes]
+
+    def of_each_token(self, column: Column, values: np.ndarray) -> np.ndarray:
+        assert self.tokens is not None
+        return self._agreed(column, values, self.tokens, "time in the example")
+
+    def _agreed(
+        self, column: Column, values: np.ndarray, owners: np.ndarray, owner: str, advice: str = ""
+    ) -> np.ndarray:
+        firsts = first_rows(owners)
+        expected = values[firsts][owners]
+        differing = np.flatnonzero((values != expected) & ~(np.isnan(values) & np.isnan(expected)))
+        if differing.size:
+            row = int(differing[0])
+            first = int(firsts[owners[row]])
+            place = column.places.describe_beside(first, row)
+            raise column.fault_in_row(
+                row,
+                f"differs from {column.texts[column.codes[first]]!r} in {place}, which is "
+                f"of the same {owner} {self.names[self.examples[row]]!r}. It can have only one.{advice}",
+            )
+        return values[firsts]
+
+
+def first_rows(owners: np.ndarray) -> np.ndarray:
+    """Return the first row of each example or token, given each row's."""
+    firsts = np.full(owners.max() + 1, len(owners))
+    np.minimum.at(firsts, owners, np.arange(len(owners)))
+    return firsts

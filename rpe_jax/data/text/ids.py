@@ -1,120 +1,138 @@
-"""Token ids that a user has made: in an `.npy` or `.npz` file, or in an array."""
+"""Token ids: a user's own, in a NumPy file or an array, and a text's in the cache, which is memory-mapped."""
 
 import contextlib
 import dataclasses
 import math
-import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import IO, Any, final
+from typing import IO, Any
 
 import numpy as np
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, require_at_most
+from rpe_jax._memory import size_text
 from rpe_jax._text import format_list
-from rpe_jax.data.arrays.npz import FAULTS, read_header
-from rpe_jax.data.arrays.reader import ArrayFile
-from rpe_jax.data.options import DataOptions, describe_a_text
+from rpe_jax.data.arrays.files import ArrayFile, open_arrays
+from rpe_jax.data.lazy import MappedFile, Stream
+from rpe_jax.data.options import DataOptions, describe_a_text, require_effect
 from rpe_jax.data.readers import limits
-from rpe_jax.data.readers.collection import TRAIN, Collection
-from rpe_jax.data.readers.files import damaged
-from rpe_jax.data.readers.reader import Reader
-from rpe_jax.data.schema import Request, Schema
-from rpe_jax.data.text.files import role_in
-from rpe_jax.data.text.reader import text_schema
-from rpe_jax.data.text.stored_ids import Blocks, CacheEntry
-from rpe_jax.data.text.vocabulary import Vocabulary, vocabulary_of
-from rpe_jax.data.windows import Stream
+from rpe_jax.data.readers.cache import CacheEntry, file_stamp
+from rpe_jax.data.readers.folders import SplitFiles, files_to_read, split_in
+from rpe_jax.data.readers.reader import TRAIN, Collection, Reader
+from rpe_jax.data.schema import Request, Schema, TextSchema, require_schema
+from rpe_jax.data.text.splits import DEFAULT_CONTEXT
+from rpe_jax.data.text.vocabulary import UNKNOWN, Vocabulary, fetch_tokenizer, vocabulary_of
+from rpe_jax.tasks import TEXT_TASK
 
+# Ids in order, each block with its split's index in `ROLES`, or with None if the data names no splits.
+Blocks = Iterable[tuple[int | None, np.ndarray]]
 _BLOCK = 2**20  # ids
 
 
-@final
+class TextCache:
+    """What has been worked out from a text's files, in the way that `key` names."""
+
+    def __init__(self, source: Path, files: Sequence[Path], *key: object) -> None:
+        self.source = source
+        self.size = sum(file.stat().st_size for file in files)
+        if self.size > limits.CORPUS_BYTES:
+            raise UsageError(f"{source} has {size_text(self.size)}, and the limit is {size_text(limits.CORPUS_BYTES)}.")
+        self._entry = CacheEntry.of((str(source.resolve()), *key), map(file_stamp, files))
+
+    def facts(self, work_out: Callable[[], Any]) -> Any:
+        """Return the JSON value that `work_out` gives, or gave before."""
+        return self._entry.get(lambda file: work_out()).facts
+
+    def stream(self, vocabulary: Vocabulary, blocks: Blocks) -> Stream:
+        """Return the ids without the unknown ones. The blocks are read only if the cache lacks them."""
+        dtype = np.min_scalar_type(max(len(vocabulary.names) - 1, 0))
+
+        def write(file: IO[bytes]) -> dict[str, Any]:
+            starts: dict[int | None, int] = {}
+            count = 0
+            for role, ids in blocks:
+                known = ids[ids != UNKNOWN].astype(dtype)
+                file.write(known.data)
+                starts.setdefault(role, count)
+                count += len(known)
+            stretches = list(zip(starts, starts.values(), [*list(starts.values())[1:], count], strict=False))
+            return {"count": count, "stretches": stretches}
+
+        path, facts = self._entry.get(write, self.size)
+        if not facts["count"]:
+            raise UsageError(f"{self.source} is empty: it has no {vocabulary.unit} to read.")
+        named = {role: range(start, stop) for role, start, stop in facts["stretches"] if role is not None}
+        return Stream(MappedFile(path, (facts["count"],), dtype), vocabulary.names, vocabulary.unit, named)
+
+
 class IdFile(Reader):
     """One array of ids, or one for each split."""
 
     @classmethod
     def recognises(cls, path: Path, options: DataOptions) -> bool:
-        if not ArrayFile.recognises(path, options):
+        if path.is_dir() or not ArrayFile.recognises(path, options):
             return False
         if describe_a_text(options) or options.task is not None:
             return describe_a_text(options)
-        with contextlib.suppress(UsageError), _opened(path) as files:
-            headers = [read_header(file) for file in files.values()]
+        with contextlib.suppress(UsageError), open_arrays(path) as arrays:
+            headers = (open_array() for open_array in arrays.values())
             are_ids = all(len(header.shape) == 1 and header.dtype.kind in "iu" for header in headers)
-            return are_ids and bool(_roles(list(files), path))
+            return are_ids and bool(_roles(list(arrays), path))
         return False
 
-    def infer(self, request: Request) -> Schema:
+    def infer(self, request: Request) -> TextSchema:
         schema = text_schema(request, "token ids")
         if schema.tokenizer_json is not None:
             return schema
-        entry = CacheEntry(self.path, [self.path], "size")
-        size = entry.facts(lambda: _vocabulary_size((ids for _, ids in self._blocks()), str(self.path)))
+        files = files_to_read(self.path, schema)
+        entry = TextCache(self.path, list(files), "size")
+        size = entry.facts(lambda: 1 + max(int(ids.max()) for _, ids in _read_blocks(files, limits.VOCABULARY)))
         return dataclasses.replace(schema, vocabulary_size=size)
 
     def read(self, schema: Schema, *, labelled: bool = True) -> Collection:
+        schema = require_schema(schema, TextSchema, self.path)
         vocabulary = vocabulary_of(schema)
+        files = files_to_read(self.path, schema)
+        size = len(vocabulary.names)
+        return Collection(TextCache(self.path, list(files), size).stream(vocabulary, _read_blocks(files, size)))
 
-        def blocks() -> Blocks:
-            for role, ids in self._blocks():
-                _require_known(_vocabulary_size([ids], str(self.path)), vocabulary, str(self.path))
-                yield role, ids.astype(np.int32)
 
-        return Collection(CacheEntry(self.path, [self.path], len(vocabulary.names)).stream(vocabulary, blocks))
-
-    def _blocks(self) -> Blocks:
-        with _opened(self.path) as files:
-            for role, key in _roles(list(files), self.path):
-                shape, _, dtype = read_header(files[key])
-                _require_ids(shape, dtype, str(self.path))
-                left = math.prod(shape)
-                while left:
+def _read_blocks(files: SplitFiles, vocabulary_size: int) -> Blocks:
+    for path, file_role in files.items():
+        with open_arrays(path) as arrays:
+            for role, key in _roles(list(arrays), path):
+                shape, _, dtype, file, _ = arrays[key]()
+                _require_ids(shape, dtype, str(path))
+                for left in range(math.prod(shape), 0, -_BLOCK):
                     count = min(left, _BLOCK)
-                    yield role, np.frombuffer(files[key].read(count * dtype.itemsize), dtype, count)
-                    left -= count
+                    ids = np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
+                    _require_known(ids, vocabulary_size, str(path))
+                    yield role if file_role is None else file_role, ids.astype(np.int32)
 
 
-def read_id_array(given: Any, request: Request, name: str) -> tuple[Collection, Schema]:
+def read_id_array(given: Any, request: Request, name: str) -> tuple[Collection, TextSchema]:
     """Return a caller's own ids, which are not copied, and their schema."""
     ids = np.asarray(given)
     _require_ids(ids.shape, ids.dtype, name)
     schema = text_schema(request, "token ids")
-    size = _vocabulary_size([ids], name)
     if schema.tokenizer_json is None:
-        schema = dataclasses.replace(schema, vocabulary_size=size)
+        _require_known(ids, limits.VOCABULARY, name)
+        schema = dataclasses.replace(schema, vocabulary_size=1 + int(ids.max()))
+    else:
+        _require_known(ids, len(vocabulary_of(schema).names), name)
     vocabulary = vocabulary_of(schema)
-    _require_known(size, vocabulary, name)
     return Collection(Stream(ids.ravel(), vocabulary.names, vocabulary.unit, {})), schema
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[dict[str, IO[bytes]]]:
-    """Open each array of a file by its key."""
-    try:
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
-            if file.peek(6).startswith(b"\x93NUMPY"):
-                yield {"ids": file}
-                return
-            archive = stack.enter_context(zipfile.ZipFile(file))
-            names = [name for name in archive.namelist() if name.endswith(".npy")]
-            yield {name.removesuffix(".npy"): stack.enter_context(archive.open(name)) for name in names}
-    except UsageError:
-        raise
-    except FAULTS as error:
-        raise damaged(path, f"it is truncated, or is not a file of NumPy arrays ({error})") from error
 
 
 def _roles(keys: list[str], path: Path) -> list[tuple[int | None, str]]:
     """Return each array's split and key, in the order of the splits."""
     if len(keys) == 1:
         return [(None, keys[0])]
-    by_role = {role_in(key): key for key in keys}
+    by_role = {split_in(key): key for key in keys}
     if None in by_role or TRAIN not in by_role or len(by_role) < len(keys):
         raise UsageError(
             f"For a language model, {path} must hold one array of token ids, or one each called train, validation and "
-            f"test. It has {format_list(keys, 20) or 'none'}."
+            f"test. It has {format_list(keys, 20)}."
         )
     return sorted(by_role.items(), key=lambda item: item[0] or 0)
 
@@ -129,16 +147,21 @@ def _require_ids(shape: tuple[int, ...], dtype: np.dtype, where: str) -> None:
         raise UsageError(f"{where} is empty: it has no token ids.")
 
 
-def _vocabulary_size(blocks: Iterable[np.ndarray], where: str) -> int:
-    size = 0
-    for ids in blocks:
-        for extreme in int(ids.min()), int(ids.max()):
-            if not 0 <= extreme < limits.VOCABULARY:
-                raise UsageError(f"{where} has the id {extreme:,}, but ids run from 0 to {limits.VOCABULARY - 1:,}.")
-            size = max(size, extreme + 1)
-    return size
+def _require_known(ids: np.ndarray, vocabulary_size: int, where: str) -> None:
+    for extreme in int(ids.min()), int(ids.max()):
+        if not 0 <= extreme < vocabulary_size:
+            raise UsageError(f"{where} has the id {extreme:,}, but ids run from 0 to {vocabulary_size - 1:,}.")
 
 
-def _require_known(size: int, vocabulary: Vocabulary, where: str) -> None:
-    if size > len(vocabulary.names):
-        raise UsageError(f"{where} has the id {size - 1:,}, but the vocabulary ends at {len(vocabulary.names) - 1:,}.")
+def text_schema(request: Request, kind: str, *usable: str) -> TextSchema:
+    """Return the schema of any text, but for a vocabulary that comes from the data."""
+    options = request.options
+    if options.task not in (None, TEXT_TASK):
+        raise UsageError(f"--task {options.task} does not apply to {kind}, whose task is {TEXT_TASK}. Leave it out.")
+    require_effect(options, ("task", "test_fraction", "context", "tokenizer", *usable), kind)
+    require_at_most(limits.TOKENS, context=options.context)
+    tokenizer_json = None
+    if options.tokenizer is not None:
+        tokenizer_json = fetch_tokenizer(options.tokenizer)
+    schema = request.schema(TextSchema, tokenizer_json=tokenizer_json)
+    return schema.resolved(task=TEXT_TASK, context=options.context or DEFAULT_CONTEXT)

@@ -2,25 +2,29 @@
 
 import abc
 import functools
-import importlib.util
+import itertools
+import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, final
+from typing import Any
 
 import numpy as np
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, require_extra
 from rpe_jax._text import format_list
-from rpe_jax.data.schema import Schema
+from rpe_jax.data.schema import TextSchema
 
 UNKNOWN = -1
 CODE_POINTS = 0x110000
 _PART_OF_A_CHARACTER = "\ufffd"
 _PIECE = 2**14  # characters that a tokenizer takes at once
-_LAST_WORD = re.compile(r"(?s).*\S(?= \S)")  # up to the last single space, across which no token reaches
+_BATCH = 64  # pieces
+_MARGIN = 128  # characters on either side of a cut that may bear on its tokens
+_TRIES = 16  # places that are tried for one cut
+_LAST_WORD = re.compile(r"(?s).*\S(?= \S)")  # up to the last single space
 
 
 class Vocabulary(abc.ABC):
@@ -66,7 +70,6 @@ class Vocabulary(abc.ABC):
         return self.decode(earlier + ids)[len(self.decode(earlier)) :]
 
 
-@final
 class Characters(Vocabulary):
     """An id for each of some characters."""
 
@@ -90,53 +93,114 @@ class Characters(Vocabulary):
         return super().encode_prompt(prompt)
 
 
-@final
 class Subwords(Vocabulary):
     """A tokenizer of the `tokenizers` library, from the content of its `tokenizer.json`."""
 
     def __init__(self, description: str) -> None:
-        self._tokenizer = _tokenizer_class().from_str(description)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = _whole_text_tokenizer(description)
+        if getattr(self._tokenizer.model, "unk_token", "") is None:
+            self._tokenizer.model.unk_token = "<not in the vocabulary>"  # BPE then fails where it would drop characters
+        model = json.loads(description)["model"]
+        self._unknown_id = model.get("unk_id", self._tokenizer.get_vocab().get(model.get("unk_token")))
         tokens = {index: token for token, index in self._tokenizer.get_vocab().items()}
         self.names = tuple(tokens.get(index, f"<unused id {index}>") for index in range(max(tokens, default=-1) + 1))
 
     def encode(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
-        rest = ""
-        for chunk in chunks:
-            *pieces, rest = _cut_between_words(rest + chunk)
-            yield from self._encode_pieces(pieces)
-        yield from self._encode_pieces([rest])
+        count = 0
+        unknown = 0
+        for ids in self._encode_pieces(chunks):
+            count += len(ids)
+            unknown += np.count_nonzero(ids == self._unknown_id)
+            yield ids
+        if 4 * unknown > count:  # a model that only ever predicts it would score well
+            raise UsageError(
+                f"{unknown / count:.0%} of this text's tokens are the tokenizer's unknown token. Train with a "
+                "--tokenizer for its language, or with one of bytes, such as openai-community/gpt2."
+            )
 
-    def _encode_pieces(self, pieces: list[str]) -> Iterator[np.ndarray]:
+    def _encode_pieces(self, chunks: Iterable[str]) -> Iterator[np.ndarray]:
+        """The ids are those of the whole text. A tokenizer marks a text's start, so a piece follows its context."""
+        pieces = self._pieces(chunks)
+        last = ""
+        while batch := list(itertools.islice(pieces, _BATCH)):
+            contexts = [_context(piece) for piece in (last, *batch[:-1])]
+            joined = [context + piece for context, piece in zip(contexts, batch, strict=True)]
+            for context_ids, ids in zip(self._ids(contexts), self._ids(joined), strict=True):
+                yield np.array(ids[len(context_ids) :], np.int32)
+            last = batch[-1]
+
+    def _pieces(self, chunks: Iterable[str]) -> Iterator[str]:
+        """Cut a text between tokens. A tokenizer needs a hundred times the memory of what it is given at once."""
+        text = ""
+        place = _PIECE
+        for chunk in chunks:
+            text += chunk
+            while place + _MARGIN <= len(text):
+                cut = self._cut_before(text, place)
+                if cut is None:
+                    place += _PIECE
+                    continue
+                yield text[:cut]
+                text = text[cut:]
+                place = _PIECE
+        yield text
+
+    def _cut_before(self, text: str, place: int) -> int | None:
+        """Return a place near this one across which no token reaches, if there is one."""
+        first = _end_of_words(text, place - _MARGIN, place)
+        for cut in range(first, first - _TRIES, -1):
+            after = text[cut : _end_of_words(text, cut, cut + _MARGIN)]
+            # Tokens of a fixed length, such as groups of digits, depend on where their context starts.
+            contexts = {_context(text[cut - length : cut]) for length in (_MARGIN, _MARGIN - 1)}
+            continuations = {self._continuation(context, after) for context in contexts}
+            if len(continuations) == 1 and None not in continuations:
+                return cut
+        return None
+
+    def _continuation(self, context: str, text: str) -> tuple[int, ...] | None:
+        """Return the ids that a text adds to its context's, or None if it changes those."""
+        before, across = self._ids([context, context + text])
+        if across[: len(before)] != before:
+            return None
+        return tuple(across[len(before) :])
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
         try:
-            encoded = self._tokenizer.encode_batch_fast(pieces, add_special_tokens=False)
+            return [encoded.ids for encoded in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:  # the library raises no narrower kind
-            raise UsageError(f"The tokenizer cannot encode this text: {error}.") from error
-        return (np.array(piece.ids, np.int32) for piece in encoded)
+            unknown = [character for character in sorted(set().union(*texts)) if not self._knows(character)]
+            raise UsageError(
+                f"The tokenizer has no token for {quoted_characters(unknown) or 'a part'} in this text, and no unknown "
+                "token. Remove those, or train with a --tokenizer of bytes, such as openai-community/gpt2."
+            ) from error
+
+    def _knows(self, character: str) -> bool:
+        try:
+            self._tokenizer.encode(character, add_special_tokens=False)
+        except Exception:  # the library raises no narrower kind
+            return False
+        return True
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=False)
 
     def encode_prompt(self, prompt: str) -> list[int]:
-        """A tokenizer would drop what it does not know, or put its unknown token in its place."""
+        """A tokenizer's normalizer may drop a character, and its unknown token would stand in for others."""
         visible = sorted(character for character in set(prompt) if not character.isspace())
         broken = [character for character in visible if unicodedata.category(character) == "Cs"]
         if broken:
             raise _unknown_in_prompt(broken)
-        ids = super().encode_prompt(prompt)
-        unknown = [each for each, own in zip(visible, self._encode_pieces(visible), strict=True) if not len(own)]
-        stand_in = getattr(self._tokenizer.model, "unk_token", None)
+        (ids,) = self._ids([prompt])
+        unknown = [each for each in visible if self._knows(each) and self._ids([each]) == [[]]]
         encoded = self._tokenizer.encode(prompt, add_special_tokens=False)
         for index, (start, stop) in zip(encoded.ids, encoded.offsets, strict=True):
-            if self.names[index] == stand_in != prompt[start:stop]:
+            if index == self._unknown_id and self.names[index] != prompt[start:stop]:
                 unknown.append(prompt[start:stop])
         if unknown:
             raise _unknown_in_prompt(unknown)
         return ids
 
 
-@final
 class Numbers(Vocabulary):
     """Ids whose meaning is not known. As text, they are numbers between spaces."""
 
@@ -160,13 +224,13 @@ class Numbers(Vocabulary):
         return list(map(int, words))
 
 
-def vocabulary_of(schema: Schema, size: int = 0) -> Vocabulary:
-    """Return the vocabulary that a schema keeps. One that keeps none has this many ids."""
+def vocabulary_of(schema: TextSchema) -> Vocabulary:
+    """Return the vocabulary that a schema keeps."""
     if schema.tokenizer_json is not None:
         return _subwords(schema.tokenizer_json)
     if schema.characters is not None:
         return Characters(schema.characters)
-    return Numbers(schema.vocabulary_size or size)
+    return Numbers(schema.vocabulary_size)
 
 
 _subwords = functools.lru_cache(maxsize=2)(Subwords)
@@ -199,28 +263,53 @@ def code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-def _unknown_in_prompt(parts: list[str]) -> UsageError:
+def quoted_characters(parts: Iterable[str]) -> str:
+    """List characters or words for a message. A character has its code point, since it may be invisible."""
     names = [f"{part!r} (U+{ord(part):04X})" if len(part) == 1 else repr(part) for part in dict.fromkeys(parts)]
+    return format_list(names, 10)
+
+
+def encode_revision_1(description: str, chunks: Iterable[str]) -> Iterator[np.ndarray]:
+    """Yield the ids that runs of revision 1 were trained on: each piece's alone, without unknown characters."""
+    tokenizer = _whole_text_tokenizer(description)
+    rest = ""
+    for chunk in chunks:
+        pieces = []
+        rest += chunk
+        while len(rest) > _PIECE:
+            pieces.append(rest[: _end_of_words(rest, 0, _PIECE)])
+            rest = rest[len(pieces[-1]) :]
+        yield from (np.array(each.ids, np.int32) for each in tokenizer.encode_batch(pieces, add_special_tokens=False))
+    yield np.array(tokenizer.encode(rest, add_special_tokens=False).ids, np.int32)
+
+
+def _unknown_in_prompt(parts: list[str]) -> UsageError:
     return UsageError(
-        f"The prompt has characters that are not in this run's vocabulary: {format_list(names, 10)}. Leave them out."
+        f"The prompt has characters that are not in this run's vocabulary: {quoted_characters(parts)}. Leave them out."
     )
 
 
+def _whole_text_tokenizer(description: str) -> Any:
+    tokenizer = _tokenizer_class().from_str(description)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
 def _tokenizer_class() -> Any:
-    if importlib.util.find_spec("tokenizers") is None:
-        raise UsageError("--tokenizer needs the tokenizers library. In the project's folder: pip install '.[text]'")
+    require_extra("tokenizers", "text")
     from tokenizers import Tokenizer
 
     return Tokenizer
 
 
-def _cut_between_words(text: str) -> list[str]:
-    """Return at least one piece. A tokenizer needs a hundred times the memory of what it is given at once."""
-    pieces = []
-    start = 0
-    while len(text) - start > _PIECE:
-        words = _LAST_WORD.match(text, start, start + _PIECE)
-        stop = start + _PIECE if words is None else words.end()
-        pieces.append(text[start:stop])
-        start = stop
-    return [*pieces, text[start:]]
+def _end_of_words(text: str, start: int, stop: int) -> int:
+    """Return the end of the last whole word in this range, or else the range's."""
+    words = _LAST_WORD.match(text, start, stop)
+    return stop if words is None else words.end()
+
+
+def _context(text: str) -> str:
+    """Return the end of a text, from a space if there is one."""
+    end = text[-_MARGIN:]
+    return end[max(end.find(" "), 0) :]

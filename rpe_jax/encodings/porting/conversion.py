@@ -1,7 +1,5 @@
 """From RoPE to a Cayley-STRING that starts with the same logits."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
@@ -10,18 +8,17 @@ from rpe_jax.encodings.arguments import dims_of
 from rpe_jax.encodings.composition import Chain
 from rpe_jax.encodings.interface import Encoding, NoEncoding, Params
 from rpe_jax.encodings.names import encoding
-from rpe_jax.encodings.rotary import Cayley, RoPE, RoPEMixed
-from rpe_jax.encodings.rotary.ladder import LadderRotary
-from rpe_jax.encodings.rotary.scope import Scope
+from rpe_jax.encodings.rotary.rope import FrequencyRotary, RoPE, RoPEMixed
+from rpe_jax.encodings.rotary.string import Cayley, Scope
 
 
 def to_cayley(
     spec: str | Encoding, params: Params, *, learned: bool = True, scope: Scope = "head"
 ) -> tuple[Encoding, Params]:
-    """Turn `rope` or `rope-mixed` into a Cayley-STRING that starts with the same logits, ready to train and to fold.
+    """Convert `rope` or `rope-mixed` to a Cayley-STRING that starts with the same logits, ready to train and to fold.
 
-    The basis P starts as the identity, and acts on the channels that turn. With grouped heads there is one P for each
-    key head. `none` is returned as it is, since P cancels where nothing turns. A chain keeps its other parts.
+    The basis P starts as the identity, and acts on the rotated channels. With grouped heads there is one P for each
+    key head. `none` is returned as it is, since P cancels where nothing is rotated. A chain keeps its other parts.
 
     Args:
         spec: the encoding, such as one from `from_transformers`.
@@ -57,10 +54,9 @@ def to_cayley(
     return string, string_params
 
 
-def cayley_form(rope: LadderRotary, *, learned: bool = True, scope: Scope = "head") -> Cayley:
+def cayley_form(rope: FrequencyRotary, *, learned: bool = True, scope: Scope = "head") -> Cayley:
     """Return the `cayley` with the options of this `rope`."""
-    options = {field.name: getattr(rope, field.name) for field in dataclasses.fields(LadderRotary)}
-    return Cayley(**options | {"learned": learned, "scope": scope})
+    return Cayley(**rope._frequency_options | {"learned": learned, "scope": scope})
 
 
 def _chain_to_cayley(chain: Chain, params: Params, learned: bool, scope: Scope) -> tuple[Encoding, Params]:

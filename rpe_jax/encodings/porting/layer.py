@@ -1,31 +1,113 @@
-"""One attention layer as a config describes it, and the ways in which some families read their config differently."""
+"""A config.json that is read key by key, so that an unread key can be refused, and the layer that it gives."""
 
 import dataclasses
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rpe_jax._errors import UsageError
-from rpe_jax._sizes import parse_resolution
-from rpe_jax.encodings.dims import Dims
-from rpe_jax.encodings.porting.settings import Settings
-from rpe_jax.encodings.rotary.scaling import yarn_gain
+from rpe_jax._fields import checked_value
+from rpe_jax.encodings.interface import Dims, Encoding, NoEncoding
+
+_POSITIONAL_KEY = re.compile(r"(^|_)([mn]?rope|rotary|alibi|per_layer_config)(_|$)")
+_WITHOUT_ATTENTION = ("linear_attention", "mamba", "recurrent", "conv", "mlp", "moe")
+
+
+class Settings:
+    """Values that are checked as they are read. A null is the same as a missing key."""
+
+    def __init__(self, values: Mapping[str, Any], where: str) -> None:
+        self.where = where
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._read: set[str] = set()
+
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Return a value of the given type, or the default. A single number must not be negative."""
+        self._read.add(key)
+        if key not in self._values:
+            return default
+        value = checked_value(key, self._values[key], kind)
+        if kind is dict and not isinstance(value, Mapping):
+            raise UsageError(f"{key} in {self.where} must be a dictionary, got {value!r}.")
+        if isinstance(value, int | float) and value < 0:
+            raise UsageError(f"{key} in {self.where} must not be negative, got {value}.")
+        return value
+
+    def require(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Return a value that must be there, unless it has a default, and must not be 0 or empty."""
+        value = self.get(key, kind, default)
+        if value is None:
+            raise UsageError(f"{key} is missing from {self.where}. Add the value that the model was trained with.")
+        if not value:
+            raise UsageError(f"{key} in {self.where} cannot be {value!r}.")
+        return value
+
+    def for_layer(self, key: str, kind: Any, layer: int) -> Any:
+        """Return a layer's entry in a list, or None if there is no list or an empty one."""
+        entries = self.get(key, tuple[kind, ...])
+        if not entries:
+            return None
+        if layer >= len(entries):
+            raise UsageError(f"{key} in {self.where} has {len(entries)} entries, so it has none for layer {layer}.")
+        return entries[layer]
+
+    def skip(self, *keys: str) -> None:
+        """Count keys as read, because they are known to have no effect."""
+        self._read.update(keys)
+
+    def unread(self) -> dict[str, Any]:
+        """Return what has been neither read nor skipped."""
+        return {key: value for key, value in self._values.items() if key not in self._read}
 
 
 @dataclasses.dataclass
 class Layer:
-    """What has been read so far. Each function below corrects it for one family.
+    """What has been read so far. Each of a family's rules corrects it.
 
     Attributes:
         index: the layer's number, from 0.
-        sliding: whether it has a sliding window, in the families whose encoding depends on that.
-        rope: its rotary settings in Transformers' newer spelling, or None if it turns nothing.
+        length: the caller's `length`.
+        type: its entry in `layer_types`.
+        rope: its rotary settings in Transformers' newer spelling, or None if it rotates nothing.
         options: options of our `rope`, which win over those that follow from the settings.
+        bias: the encoding of a layer that rotates nothing.
     """
 
-    index: int
-    sliding: bool
+    index: int = dataclasses.field(compare=False)
+    length: int | None
+    type: str | None = dataclasses.field(compare=False)
     dims: Dims
     rope: dict[str, Any] | None
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    bias: Encoding = dataclasses.field(default_factory=NoEncoding)
+
+    @property
+    def sliding(self) -> bool:
+        return self.type == "sliding_attention"
+
+    @property
+    def has_attention(self) -> bool:
+        return self.type not in _WITHOUT_ATTENTION
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.rope or {}, "the rotary settings")
+
+    @property
+    def kind(self) -> str:
+        """The value of `rope_type`."""
+        return self.settings.get("rope_type", str, self.settings.get("type", str, "default"))
+
+    def take(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Remove and return a rotary setting that only some families have."""
+        value = self.settings.get(key, kind, default)
+        if self.rope is not None:
+            self.rope.pop(key, None)
+        return value
+
+    def resize(self, **sizes: Any) -> None:
+        """Change some of `dims`."""
+        self.dims = dataclasses.replace(self.dims, **sizes)
 
     def scale_logits(self, scale: float) -> None:
         """Record the factor on q . k, unless it is the usual one."""
@@ -33,93 +115,20 @@ class Layer:
             self.options["attention_scale"] = scale
 
 
-def cohere2(layer: Layer, config: Settings) -> None:
-    """Only the layers with a sliding window turn."""
-    if config.get("rotary_pct", float, 1) != 1:
-        raise UsageError("Transformers turns all of a Cohere 2 head, but rotary_pct is not 1. Remove that key.")
-    if not layer.sliding or config.get("sliding_window", int) is None:
-        layer.rope = None
+Rule = Callable[[Layer, Settings], None]
 
 
-def deepseek(layer: Layer, config: Settings) -> None:
-    """The last channels of a head turn, and YaRN's `mscale_all_dim` also scales all logits."""
-    still = config.get("qk_nope_head_dim", int, 0)
-    turned = config.require("qk_rope_head_dim", int)
-    heads = layer.dims.num_heads
-    layer.dims = Dims(heads, still + turned, width=layer.dims.width)  # the latent is expanded for every head
-    layer.options.update(rotary_offset=still, rotary_dim=turned)
-    if not config.get("rope_interleave", bool):
-        layer.options["layout"] = "half"
-    rope = Settings(layer.rope or {}, "the rotary settings")
-    weight = rope.get("mscale_all_dim", float)
-    if weight:
-        layer.scale_logits(yarn_gain(rope.require("factor", float), weight) ** 2 * layer.dims.head_dim**-0.5)
+def rotary_settings(config: Settings, inner: Mapping[str, Any]) -> dict[str, Any]:
+    """Return these rotary settings, completed by those that the older spelling keeps beside them."""
+    outer = {key: config.get(key, float) for key in ("rope_theta", "partial_rotary_factor")}
+    return {key: value for key, value in [*outer.items(), *inner.items()] if value is not None}
 
 
-def dinov3(layer: Layer, config: Settings) -> None:
-    """Patches lie in a square from -1 to 1, across half of which the fastest pair turns once."""
-    image = parse_resolution(config.require("image_size", int | tuple[int, int]))
-    patch = parse_resolution(config.require("patch_size", int | tuple[int, int]))
-    layer.dims = dataclasses.replace(layer.dims, coords=2, grid=(image[0] // patch[0], image[1] // patch[1]))
-    rungs, left_over = divmod(layer.dims.head_dim, 4)
-    if left_over:
-        raise UsageError(f"DINOv3 needs heads whose width divides by 4, but this config gives {layer.dims.head_dim}.")
-    longest = config.require("rope_theta", float) ** (1 - 1 / rungs)
-    layer.options.update(base=None, wavelengths=(1, longest), coordinates="unit-grid", turn_prefix=False)
-
-
-def gemma2(layer: Layer, config: Settings) -> None:
-    """Logits are divided by the root of a number of their own."""
-    layer.scale_logits(config.require("query_pre_attn_scalar", float) ** -0.5)
-
-
-def gemma3(layer: Layer, config: Settings) -> None:
-    """Layers with a sliding window have another base, and are never scaled in the older spelling."""
-    gemma2(layer, config)
-    local_base = config.require("rope_local_base_freq", float)
-    by_type = config.get("rope_parameters", dict, {})
-    if by_type.keys() - {"sliding_attention", "full_attention"}:
-        raise UsageError("Gemma 3's rope_parameters must have the keys sliding_attention and full_attention only.")
-    if layer.sliding:
-        rope = {"rope_theta": local_base, **(by_type.get("sliding_attention") or {})}
-    else:
-        rope = {"rope_theta": config.require("rope_theta", float), **(by_type.get("full_attention") or {})}
-        rope.update(config.get("rope_scaling", dict, {}))
-    rope.pop("truncate", None)  # Transformers does not look for it under a layer's type
-    layer.rope = rope
-
-
-def gemma4(layer: Layer, config: Settings) -> None:
-    """Layers without a sliding window have heads of their own size, and no logit is scaled."""
-    by_layer = config.get("per_layer_config", dict)
-    sizes = {}
-    if by_layer is not None:
-        sizes = {int(index): own for index, own in by_layer.items()}.get(layer.index, {})
-    elif not layer.sliding:
-        sizes["head_dim"] = config.require("global_head_dim", int)
-        if config.get("attention_k_eq_v", bool):
-            sizes["num_key_value_heads"] = config.get("num_global_key_value_heads", int)
-    head_dim = sizes.get("head_dim") or layer.dims.head_dim
-    kv_heads = sizes.get("num_key_value_heads") or layer.dims.kv_heads
-    layer.dims = dataclasses.replace(layer.dims, head_dim=head_dim, kv_heads=kv_heads)
-    layer.scale_logits(1.0)
-
-
-def gptj(layer: Layer, config: Settings) -> None:
-    """The config counts the channels that turn, and sets nothing else."""
-    config.skip("rotary")
-    if layer.rope != {"rope_theta": 10_000}:
-        raise UsageError("GPT-J has no rope_theta, rope_scaling or rope_parameters. Remove them from the config.")
-    layer.options["rotary_dim"] = config.require("rotary_dim", int)
-
-
-def granite(layer: Layer, config: Settings) -> None:
-    """The config gives the factor on the logits."""
-    layer.scale_logits(config.require("attention_multiplier", float))
-
-
-def smollm3(layer: Layer, config: Settings) -> None:
-    """Without a list of the layers that turn, every few layers do not."""
-    interval = config.require("no_rope_layer_interval", int)
-    if config.for_layer("no_rope_layers", int | bool, layer.index) is None and (layer.index + 1) % interval == 0:
-        layer.rope = None
+def refuse_unread_keys(config: Settings) -> None:
+    """Refuse what may change the encoding in a model's own code. A switch that is off does not."""
+    for key, value in config.unread().items():
+        if _POSITIONAL_KEY.search(str(key)) and value is not False and value != {}:
+            raise UsageError(
+                f"Unknown key {key} in {config.where}. It may change the logits in the model's own code. If you know "
+                "that it does not, remove it from the config."
+            )

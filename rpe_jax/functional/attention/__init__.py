@@ -1,40 +1,22 @@
-"""Softmax attention: one definition of the weights, and three implementations."""
+"""Softmax attention: one front, the terms of a call, and the back ends that compute it."""
 
-from rpe_jax.functional.attention.arguments import (
-    Visibility,
-    blanked,
-    blanked_positions,
-    checked_scoring,
-    real_keys,
-    require_fit,
-)
-from rpe_jax.functional.attention.biases import ArrayBias, Bias, PositionBias
-from rpe_jax.functional.attention.dispatch import Implementation, attention
-from rpe_jax.functional.attention.masks import ArrayMask, Band, Mask, Segments
-from rpe_jax.functional.attention.scoring import Scoring
-from rpe_jax.functional.attention.shapes import broadcasts_to, merge_batch
-from rpe_jax.functional.attention.tiles import Span, Tile, cut
+from rpe_jax.functional.attention import front
+from rpe_jax.functional.attention.arguments import Options, one_for_each_pair
+from rpe_jax.functional.attention.backends import Implementation
+from rpe_jax.functional.attention.biases import BiasFunction, DistanceFunction, hide_future
+from rpe_jax.functional.attention.call import PairRotation
+from rpe_jax.functional.attention.masks import MaskFunction, Radius, euclidean_distances
 
 __all__ = [
-    "ArrayBias",
-    "ArrayMask",
-    "Band",
-    "Bias",
+    "BiasFunction",
+    "DistanceFunction",
     "Implementation",
-    "Mask",
-    "PositionBias",
-    "Scoring",
-    "Segments",
-    "Span",
-    "Tile",
-    "Visibility",
-    "attention",
-    "blanked",
-    "blanked_positions",
-    "broadcasts_to",
-    "checked_scoring",
-    "cut",
-    "merge_batch",
-    "real_keys",
-    "require_fit",
+    "MaskFunction",
+    "Options",
+    "PairRotation",
+    "Radius",
+    "euclidean_distances",
+    "front",
+    "hide_future",
+    "one_for_each_pair",
 ]

@@ -1,177 +1,121 @@
-"""Attention one tile at a time, in memory that is linear in the tokens.
+"""Attention one tile at a time, with an online softmax, in memory that is linear in the tokens.
 
-The forward pass keeps each query's largest logit so far, and rescales its sums when that grows. Derivatives work each
-tile's weights out again from the final peaks.
+Derivatives work each tile's weights out again, relative to the final row maxima.
 
 Source: Dao et al., FlashAttention, arXiv 2205.14135.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array
 
-from rpe_jax.functional.attention.scoring import Scoring, Sums, row_peaks
-from rpe_jax.functional.attention.tiles import Span, Tile, cut, paste
-from rpe_jax.functional.attention.tiling import Tiling, choose_tiling
-from rpe_jax.functional.linear_map import linear_map
-from rpe_jax.functional.products import varying_alike
-
-State = TypeVar("State")
-
-
-class _Problem(NamedTuple):
-    """Queries, keys and values, each [batch, tokens, heads, head_dim], and how to go through their logits."""
-
-    q: Array
-    k: Array
-    v: Array
-    scoring: Scoring
-    tiling: Tiling
+from rpe_jax.functional.attention.call import AttentionCall
+from rpe_jax.functional.attention.neighbours import NeighbourWalk, pays_to_sort
+from rpe_jax.functional.attention.reduction import Operands, Reduction, Walk, tangent_of_sum
+from rpe_jax.functional.attention.scoring import Attended, Sums, Visibility
+from rpe_jax.functional.attention.tiles import Origin, Tile
+from rpe_jax.functional.attention.tiling import GridWalk, Needs, is_decoding
+from rpe_jax.functional.sharding import may_be_sharded, varying_alike
 
 
-class _Running(NamedTuple):
-    """The sums over the keys so far, and the peaks that they are relative to."""
+def tiled_attention(call: AttentionCall, *, one_tile: bool = False) -> Attended:
+    """Attend. With `one_tile`, all the logits of this device's queries and keys are held at once."""
+    sizes = call.sizes
+    visibility = call.scoring.visibility
+    whole_batch = one_tile or may_be_sharded(call.q) or jax.export.is_symbolic_dim(sizes.batch)
+    needs = Needs(sizes, bool(call.scoring.biases), whole_batch, one_tile)
+    call = call.with_encoded_queries(call.whole_tile)
+    # In decoding each tile encodes its own keys, so that skipped ones cost nothing.
+    if not is_decoding(sizes) or call.ring_axis is not None or _sorts(needs, visibility):
+        call = call.with_encoded_keys(call.whole_tile)
+    if call.ring_axis is None:
+        return _attend(_walk(needs, visibility, call.origin), call)
+    return _attend(RingWalk(visibility, call.origin, call.ring_axis, needs), call)
 
-    sums: Sums
-    peak: Array
+
+def _sorts(needs: Needs, visibility: Visibility) -> bool:
+    return visibility.radius is not None and pays_to_sort(needs.sizes) and not needs.one_tile
 
 
-def tiled_attention(q: Array, k: Array, v: Array, scoring: Scoring) -> Array:
-    """Attend, with arrays [batch, tokens, heads, head_dim]."""
-    group = q.shape[2] // k.shape[2]
-    if group > 1:
-        k = jnp.repeat(k, group, axis=2)
-        v = jnp.repeat(v, group, axis=2)
-    return _attend(_Problem(q, k, v, scoring, choose_tiling(q, k, scoring)))
+def _walk(needs: Needs, visibility: Visibility, origin: Origin) -> Walk:
+    """Choose the tiles of one device's queries and the keys that it holds."""
+    if _sorts(needs, visibility):
+        return NeighbourWalk.of(needs.sizes, visibility, origin)
+    return GridWalk.of(needs, visibility, origin)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RingWalk:
+    """Ring attention: the queries stay on their devices, and the keys and values visit each along a mesh axis in turn.
+
+    In a derivative, their tangents or gradients travel with them, and are home again after a whole round.
+
+    Source: Liu et al., Ring Attention, arXiv 2310.01889.
+    """
+
+    visibility: Visibility
+    origin: Origin
+    axis: Hashable = dataclasses.field(metadata={"static": True})
+    needs: Needs = dataclasses.field(metadata={"static": True})
+
+    def reduce(self, reduction: Reduction, operands: Operands, totals: Operands) -> Operands:
+        devices = jax.lax.axis_size(self.axis)
+        keys = self.needs.sizes.keys
+        to_next = [(device, (device + 1) % devices) for device in range(devices)]
+
+        def passed_on(held: Operands) -> Operands:
+            return held._replace(columns=jax.lax.ppermute(held.columns, self.axis, to_next))
+
+        def step(passes: Array, state: tuple[object, Operands]) -> tuple[object, Operands]:
+            columns, totals = state
+            held = operands._replace(columns=columns)
+            first_key = (self.origin.key - passes * keys) % (devices * keys)
+            walk = _walk(self.needs, self.visibility, self.origin._replace(key=first_key))
+            totals = walk.reduce(reduction, held, totals)
+            return passed_on(held).columns, passed_on(totals)
+
+        return jax.lax.fori_loop(0, devices, step, (operands.columns, totals))[1]
 
 
 @jax.jit
-def _attend(problem: _Problem) -> Array:
-    return _sums(varying_alike(problem)).output()
+def _attend(walk: Walk, call: AttentionCall) -> Attended:
+    terms = dataclasses.replace(call, q=None, k=None, v=None)
+    return _online_softmax(walk, Operands(call.q, (call.k, call.v), terms)).attended()
 
 
-def _visit(problem: _Problem, update: Callable[[State, _Problem, Tile], State], start: State) -> State:
-    """Pass each tile's part of the problem to `update`, and return the final state."""
-
-    def step(index: Array, state: State) -> State:
-        tile, overlaps = problem.tiling.tile(index)
-        part = problem._replace(
-            q=cut(problem.q, *tile.rows),
-            k=cut(problem.k, *tile.columns),
-            v=cut(problem.v, *tile.columns),
-            scoring=dataclasses.replace(problem.scoring, masks=problem.scoring.masks + overlaps),
-        )
-        return update(state, part, tile)
-
-    return jax.lax.fori_loop(0, problem.tiling.steps, step, start)
-
-
-def _forward(problem: _Problem) -> _Running:
-    def update(state: _Running, part: _Problem, tile: Tile) -> _Running:
-        before = jax.tree.map(lambda x: cut(x, *tile.rows), state)
-        logits = part.scoring.logits(part.q, part.k, tile)
-        peak = jnp.maximum(before.peak, row_peaks(logits))
-        after = _merged(before, _Running(part.scoring.sums(logits, peak, part.v), peak))
-        return jax.tree.map(lambda whole, new: paste(whole, new, *tile.rows), state, after)
-
-    sums = _zero_sums(problem)
-    start = _Running(sums, jnp.full_like(sums.weights, jnp.finfo(problem.q.dtype).min))
-    return _visit(problem, update, start)
-
-
-def _zero_sums(problem: _Problem) -> Sums:
-    weights = jnp.zeros_like(problem.q[..., :1])  # made from the queries, and so sharded as they are
-    return Sums(weights + jnp.zeros((1, 1, 1, problem.v.shape[-1]), weights.dtype), weights)
-
-
-def _merged(first: _Running, second: _Running) -> _Running:
-    peak = jnp.maximum(first.peak, second.peak)
-    first_gain = jnp.exp(first.peak - peak)
-    second_gain = jnp.exp(second.peak - peak)
-    return _Running(jax.tree.map(lambda a, b: first_gain * a + second_gain * b, first.sums, second.sums), peak)
+def _tile_sums(operands: Operands, tile: Tile, row_max: Array | None = None) -> Sums:
+    q, (k, v), terms = operands
+    return dataclasses.replace(terms, q=q, k=k, v=v).sums(tile, row_max)
 
 
 @jax.custom_jvp
-def _sums(problem: _Problem) -> Sums:
-    return _forward(problem).sums
+def _online_softmax(walk: Walk, operands: Operands) -> Sums:
+    q, (_, v), _ = operands
+    zeros = jnp.zeros_like(q[..., :1])
+    numerator = jnp.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
+    start, _ = varying_alike((Sums(numerator, zeros, zeros + jnp.finfo(q.dtype).min), q))
+    reduction = Reduction(lambda part, tile: Operands(_tile_sums(part, tile), (), ()), Sums.merged)
+    return walk.reduce(reduction, operands, Operands(start, (), ())).rows
 
 
-def _sums_jvp(primals: tuple[_Problem], tangents: tuple[_Problem]) -> tuple[Sums, Sums]:
-    (problem,) = primals
-    sums, peak = _forward(problem)
-    leaves = jax.tree.leaves(tangents[0])
-    moving = tuple(index for index, leaf in enumerate(leaves) if _is_moving(leaf))
-    derivative = _Derivative(moving)
-    change = linear_map(derivative.forward, derivative.transposed, (problem, peak), [leaves[i] for i in moving])
-    return sums, Sums(*change)
+def _online_softmax_jvp(primals: tuple[Walk, Operands], tangents: tuple[Any, Operands]) -> tuple[Sums, Sums]:
+    walk, operands = primals
+    sums = _online_softmax(walk, operands)
+
+    def at_final_max(part: Operands, tile: Tile) -> Operands:
+        q, row_max = part.rows
+        numerator, denominator, _ = _tile_sums(part._replace(rows=q), tile, row_max)
+        return Operands((numerator, denominator), (), ())
+
+    operands = operands._replace(rows=(operands.rows, jax.lax.stop_gradient(sums.row_max)))
+    types = Operands((jax.typeof(sums.numerator), jax.typeof(sums.denominator)), (), ())
+    numerator, denominator = tangent_of_sum(at_final_max, walk, operands, tangents[1], types).rows
+    return sums, Sums(numerator, denominator, jnp.zeros_like(sums.row_max))
 
 
-_sums.defjvp(_sums_jvp, symbolic_zeros=True)
-
-
-def _is_moving(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
-
-
-@dataclasses.dataclass(frozen=True)
-class _Derivative:
-    """The derivative of the sums, at fixed peaks, as a sum over tiles.
-
-    Attributes:
-        moving: the indices of the problem's leaves that have a tangent.
-    """
-
-    moving: tuple[int, ...]
-
-    def forward(self, constants: tuple[_Problem, Array], tangents: list[Array]) -> list[Array]:
-        problem, peak = constants
-
-        def update(totals: list[Array], part: _Problem, tile: Tile) -> list[Array]:
-            function, inputs = self._tile_function(part, peak, tile)
-            changes = [cut(tangent, *place) for tangent, place in zip(tangents, self._places(tile), strict=True)]
-            _, change = jax.jvp(function, (inputs,), (changes,))
-            return [_added(total, own, tile.rows) for total, own in zip(totals, change, strict=True)]
-
-        return _visit(problem, update, list(_zero_sums(problem)))
-
-    def transposed(self, constants: tuple[_Problem, Array], cotangents: list[Array]) -> list[Array]:
-        problem, peak = constants
-
-        def update(totals: list[Array], part: _Problem, tile: Tile) -> list[Array]:
-            function, inputs = self._tile_function(part, peak, tile)
-            _, pull_back = jax.vjp(function, inputs)
-            (gradients,) = pull_back(Sums(*(cut(cotangent, *tile.rows) for cotangent in cotangents)))
-            return [_added(*each) for each in zip(totals, gradients, self._places(tile), strict=True)]
-
-        leaves = jax.tree.leaves(problem)
-        return _visit(problem, update, [jnp.zeros_like(leaves[index]) for index in self.moving])
-
-    def _tile_function(
-        self, part: _Problem, peak: Array, tile: Tile
-    ) -> tuple[Callable[[list[Array]], Sums], list[Array]]:
-        """Return a tile's sums as a function of the moving leaves, and these leaves."""
-        # The masks that a tile adds come after all the leaves that can move, so the indices still hold.
-        leaves, structure = jax.tree.flatten(part)
-
-        def function(inputs: list[Array]) -> Sums:
-            moved = dict(zip(self.moving, inputs, strict=True))
-            q, k, v, scoring, _ = structure.unflatten(moved.get(index, leaf) for index, leaf in enumerate(leaves))
-            return scoring.sums(scoring.logits(q, k, tile), cut(peak, *tile.rows), v)
-
-        return function, [leaves[index] for index in self.moving]
-
-    def _places(self, tile: Tile) -> list[tuple[Span, ...]]:
-        """Where a tile reads each moving leaf: a part of q, k and v, which come first, and all of any other."""
-        places = {0: tile.rows, 1: tile.columns, 2: tile.columns}
-        return [places.get(index, ()) for index in self.moving]
-
-
-def _added(total: Array, part: Array, place: tuple[Span, ...]) -> Array:
-    if not place:
-        return total + part
-    return paste(total, cut(total, *place) + part, *place)
+_online_softmax.defjvp(_online_softmax_jvp, symbolic_zeros=True)

@@ -2,14 +2,10 @@
 
 from rpe_jax.nn.mixer import TokenMixer
 from rpe_jax.nn.token_mixers.elfatt import EfficientLinearAttention
-from rpe_jax.nn.token_mixers.fnet import FourierMixing
-from rpe_jax.nn.token_mixers.fourier import FourierAttention
-from rpe_jax.nn.token_mixers.gla import GatedLinearAttention
-from rpe_jax.nn.token_mixers.hybrid import HybridAttention
-from rpe_jax.nn.token_mixers.kan import KANAttention
-from rpe_jax.nn.token_mixers.linear import LinearAttention
+from rpe_jax.nn.token_mixers.fourier import FourierAttention, FourierMixing
+from rpe_jax.nn.token_mixers.linear import GatedLinearAttention, LinearAttention
 from rpe_jax.nn.token_mixers.mamba import BidirectionalMamba, SelectiveScan
-from rpe_jax.nn.token_mixers.softmax import MultiHeadSelfAttention
+from rpe_jax.nn.token_mixers.softmax import HybridAttention, KANAttention, MultiHeadSelfAttention
 
 TOKEN_MIXERS: dict[str, type[TokenMixer]] = {
     "softmax": MultiHeadSelfAttention,

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,47 +10,31 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
 from rpe_jax._errors import UsageError, require_at_least
+from rpe_jax._sizes import Size, patchify, unpatchify
+from rpe_jax.encodings import NoEncoding
 from rpe_jax.functional import at_least_float32
-from rpe_jax.functional.attention import ArrayBias, Visibility
-from rpe_jax.nn.attention.attend import attend
+from rpe_jax.functional.attention import Options, front
 from rpe_jax.nn.context import Context
-from rpe_jax.nn.convolution import DepthwiseConv
-from rpe_jax.nn.layers import Dense
+from rpe_jax.nn.layers import Dense, DepthwiseConv
+from rpe_jax.nn.mixer import Kept, Tokens
 from rpe_jax.nn.positional import PositionalModule
-from rpe_jax.nn.token_mixers.heads import HeadedMixer, positions_in, rotated
+from rpe_jax.nn.token_mixers.base import HeadedMixer, positions_in, rotated
 from rpe_jax.nn.token_mixers.linear import summarised
 
 
-class _Windows(NamedTuple):
-    """A grid, cut into windows of one size. Those at the far edges are padded."""
+def _partition(
+    x: Shaped[Array, "batch patches *rest"], grid: Size, window: Size, mode: str = "constant"
+) -> Shaped[Array, "batch windows area *rest"]:
+    """Cut a grid into windows of one size. Those at the far edges are padded."""
+    extra = [(0, -side % size) for side, size in zip(grid, window, strict=True)]
+    padded = jnp.pad(x.reshape(len(x), *grid, -1), [(0, 0), *extra, (0, 0)], mode)
+    return patchify(padded, window).reshape(len(x), -1, math.prod(window), *x.shape[2:])
 
-    grid: tuple[int, int]
-    size: tuple[int, int]
 
-    @property
-    def counts(self) -> tuple[int, int]:
-        return -(-self.grid[0] // self.size[0]), -(-self.grid[1] // self.size[1])
-
-    def cut(
-        self, x: Shaped[Array, "batch patches *rest"], mode: str = "constant"
-    ) -> Shaped[Array, "batch windows area *rest"]:
-        (rows, columns), (height, width), rest = self.counts, self.size, x.shape[2:]
-        extra = [(0, 0), (0, rows * height - self.grid[0]), (0, columns * width - self.grid[1]), (0, 0)]
-        x = jnp.pad(x.reshape(len(x), *self.grid, -1), extra, mode)
-        return (
-            x.reshape(len(x), rows, height, columns, -1, x.shape[-1])
-            .swapaxes(2, 3)
-            .reshape(len(x), rows * columns, -1, *rest)
-        )
-
-    def join(self, x: Array, batch: int) -> Float[Array, "batch patches channels"]:
-        (rows, columns), (height, width) = self.counts, self.size
-        x = (
-            x.reshape(batch, rows, columns, height, -1)
-            .swapaxes(2, 3)
-            .reshape(batch, rows * height, columns * width, -1)
-        )
-        return x[:, : self.grid[0], : self.grid[1]].reshape(batch, math.prod(self.grid), -1)
+def _merge(x: Array, batch: int, grid: Size, window: Size) -> Float[Array, "batch patches channels"]:
+    padded = [side + -side % size for side, size in zip(grid, window, strict=True)]
+    x = unpatchify(x.reshape(batch, -1, math.prod(x.shape[1:])), padded, window)
+    return x[:, : grid[0], : grid[1]].reshape(batch, math.prod(grid), -1)
 
 
 class EfficientLinearAttention(HeadedMixer):
@@ -69,7 +52,7 @@ class EfficientLinearAttention(HeadedMixer):
     """
 
     hooks = frozenset({"rotate", "bias"})
-    sees_future = "its global heads and its convolutions read the tokens on both sides"
+    non_causal_reason = "its global heads and its convolutions read the tokens on both sides"
 
     def __init__(
         self,
@@ -95,9 +78,7 @@ class EfficientLinearAttention(HeadedMixer):
         self.global_convolution = DepthwiseConv(global_heads * self.head_dim, rngs=rngs)
         self.local_convolution = DepthwiseConv(self.local_heads * self.head_dim, rngs=rngs)
 
-    def mix(
-        self, x: Float[Array, "batch tokens width"], context: Context, keep: int
-    ) -> Float[Array, "batch keep width"]:
+    def mix(self, x: Tokens, context: Context, keep: int) -> Kept:
         x, split, positional = context.without_padding(x), self.local_heads, self.positional or context.positional
         q, k, v = (at_least_float32(self._heads(layer(x))) for layer in (self.query, self.key, self.value))
         v, real = context.without_padding(v), None if context.mask is None else context.mask[..., None, None]
@@ -111,39 +92,35 @@ class EfficientLinearAttention(HeadedMixer):
         biased = positional if positional is not None and "bias" in positional.encoding.hooks else None
         local = [self._in_windows(q, k, v, biased, context)] if keep > prefix.shape[1] else []
         if prefix.shape[1]:
-            local.insert(0, self._prefix_reads_all(q[:, : prefix.shape[1]], k, v, biased, context))
+            q = q[:, : prefix.shape[1]]
+            bias = biased and biased.bias(q, positions_in(context).first(q.shape[1]), positions_in(context))
+            local.insert(0, self._local_heads(q, k, v, bias, context.mask))
         return self.output(jnp.concatenate([jnp.concatenate(local, axis=1)[:, :keep], far[:, :keep]], axis=-1))
 
     def _local_heads(self, q: Array, k: Array, v: Array, bias: Array | None, mask: Array | None) -> Array:
         q, k, v = (each[:, :, : self.local_heads] for each in (q, k, v))
-        term = None
         if bias is not None:
             bias = jnp.expand_dims(bias, range(4 - bias.ndim))
-            term = ArrayBias(bias[:, : self.local_heads])  # under ALiBi, the steepest slopes
-        return attend(q, k, v, Visibility(mask), bias=term).reshape(*q.shape[:2], -1)
-
-    def _prefix_reads_all(
-        self, q: Array, k: Array, v: Array, biased: PositionalModule | None, context: Context
-    ) -> Array:
-        bias = biased and biased.bias(q, positions_in(context).first(q.shape[1]), positions_in(context))
-        return self._local_heads(q, k, v, bias, context.mask)
+            bias = bias[:, : self.local_heads]  # under ALiBi, the steepest slopes
+        inputs = front.Inputs({}, q, k, v, None, Options(mask=mask, pair_bias=bias))
+        return front.attend(NoEncoding(), inputs).output.reshape(*q.shape[:2], -1)
 
     def _in_windows(self, q: Array, k: Array, v: Array, biased: PositionalModule | None, context: Context) -> Array:
         batch, (prefix, grid) = len(q), context.patches(q.shape[1], "elfatt")
         height, width = (min(side, self.window) for side in grid)
-        windows = _Windows(grid, (height, width))
-        q, k, v = (windows.cut(each[:, prefix:]) for each in (q, k, v))
+        window = height, width
+        q, k, v = (_partition(each[:, prefix:], grid, window) for each in (q, k, v))
         bias = mask = None
         if biased is not None:
             positions = positions_in(context)
             places = positions.values[..., prefix:, :]
-            places = windows.cut(places if places.ndim == 3 else places[None], "edge")
+            places = _partition(places if places.ndim == 3 else places[None], grid, window, "edge")
             if (bias := biased.bias(q, dataclasses.replace(positions, values=places, prefix=0))) is not None:
                 bias = jnp.broadcast_to(bias, (*q.shape[:2], *bias.shape[-3:])).reshape(-1, *bias.shape[-3:])
         if context.mask is not None or grid[0] % height or grid[1] % width:
             real = jnp.ones((batch, math.prod(grid)), bool) if context.mask is None else context.mask[:, prefix:]
-            mask = windows.cut(real).reshape(-1, height * width)
+            mask = _partition(real, grid, window).reshape(-1, height * width)
         q, k, v = (each.reshape(-1, *each.shape[2:]) for each in (q, k, v))
         mixed = self._local_heads(q, k, v, bias, mask)
         near = self.local_convolution(v[:, :, : self.local_heads].reshape(len(v), height, width, -1))
-        return windows.join(mixed + near.reshape(mixed.shape), batch)
+        return _merge(mixed + near.reshape(mixed.shape), batch, grid, window)

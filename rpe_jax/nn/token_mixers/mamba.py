@@ -1,7 +1,8 @@
-"""Mamba's selective state-space layer, in one direction or in both."""
+"""Mamba's selective state-space layer, in one direction or in both. The scan's gradient keeps one state a chunk."""
 
+import functools
 import math
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from rpe_jax._errors import require_at_least, require_at_most, require_choice
-from rpe_jax.functional import ScanMethod, at_least_float32, selective_scan
+from rpe_jax.functional import at_least_float32, with_gradient
 from rpe_jax.nn.context import Context, Cursor
 from rpe_jax.nn.layers import Dense, uniform
-from rpe_jax.nn.mixer import TokenMixer
-from rpe_jax.nn.token_mixers.ordering import reading_order
+from rpe_jax.nn.mixer import Kept, OneToken, TokenMixer, Tokens
+from rpe_jax.nn.token_mixers.base import reading_order
+
+ScanMethod = Literal["sequential", "associative"]
+_LONGEST_CHUNK = 32
+_VALUES_A_CPU_CHUNK = 2**17  # so that its states stay in the core's cache
 
 
 class ScanState(NamedTuple):
@@ -62,11 +67,6 @@ class _Direction(nnx.Module):
         step, b, c = jnp.split(at_least_float32(self.select(u)), [rank, rank + states], axis=-1)
         return jax.nn.softplus(self.step(step) + self.step_bias[...][None]), b, c
 
-    def empty_state(self, batch: int) -> ScanState:
-        taps, channels = self.taps.shape
-        recent = jnp.zeros((taps, batch, channels), jnp.float32)
-        return ScanState(recent, jnp.zeros((batch, *self.log_rates.shape), jnp.float32))
-
     def advance(self, x: Float[Array, "batch channels"], state: ScanState) -> tuple[Array, ScanState]:
         """Return the output for one more token, and the state after it."""
         recent = jnp.concatenate([state.recent[1:], x[None]])
@@ -92,7 +92,7 @@ class SelectiveScan(TokenMixer):
     Source: Gu and Dao, Mamba, arXiv 2312.00752.
     """
 
-    sees_future = None
+    non_causal_reason = None
     _directions: ClassVar[int] = 1
 
     def __init__(
@@ -120,9 +120,7 @@ class SelectiveScan(TokenMixer):
         )
         self.output = Dense(inner, embed_dim, use_bias=False, bound=(inner * depth) ** -0.5, dtype=dtype, rngs=rngs)
 
-    def mix(
-        self, x: Float[Array, "batch tokens width"], context: Context, keep: int
-    ) -> Float[Array, "batch keep width"]:
+    def mix(self, x: Tokens, context: Context, keep: int) -> Kept:
         x = context.without_padding(x)
         there, back, real = reading_order(context, x.shape[1], middle=self._directions == 2)
         inner, real = at_least_float32(self.input(there(x).swapaxes(0, 1))), None if real is None else real.T
@@ -132,11 +130,11 @@ class SelectiveScan(TokenMixer):
         return self.output(back(y.swapaxes(0, 1))[:, :keep] * jax.nn.silu(self.gate(x[:, :keep])))
 
     def empty_state(self, batch: int, capacity: int) -> ScanState:
-        return self.directions[0].empty_state(batch)
+        taps, channels = self.directions[0].taps.shape
+        recent = jnp.zeros((taps, batch, channels), jnp.float32)
+        return ScanState(recent, jnp.zeros((batch, *self.directions[0].log_rates.shape), jnp.float32))
 
-    def step(
-        self, x: Float[Array, "batch 1 width"], state: ScanState, context: Context, cursor: Cursor
-    ) -> tuple[Float[Array, "batch 1 width"], ScanState]:
+    def step(self, x: OneToken, state: ScanState, context: Context, cursor: Cursor) -> tuple[OneToken, ScanState]:
         y, state = self.directions[0].advance(at_least_float32(self.input(x[:, 0])), state)
         return self.output(y[:, None] * jax.nn.silu(self.gate(x))), state
 
@@ -151,3 +149,103 @@ class BidirectionalMamba(SelectiveScan):
 
     causal_twin = "selective-scan"
     _directions = 2
+
+
+@functools.partial(jax.jit, static_argnames="method")  # so that all layers share one trace of both forms
+def selective_scan(
+    u: Float[Array, "tokens batch channels"],
+    delta: Float[Array, "tokens batch channels"],
+    a: Float[Array, "states channels"],
+    b: Float[Array, "tokens batch states"],
+    c: Float[Array, "tokens batch states"],
+    method: ScanMethod | None = None,
+) -> Float[Array, "tokens batch channels"]:
+    """y_t = sum over states of c_t h_t, where h_t = exp(delta_t a) h_(t-1) + delta_t b_t u_t and h_0 = 0.
+
+    `method` says how a chunk is scanned, which changes the cost and not the result. The default is "sequential" on a
+    CPU and "associative" elsewhere.
+
+    Source: Gu and Dao, Mamba, arXiv 2312.00752.
+    """
+    cached = min(_LONGEST_CHUNK, max(2, _VALUES_A_CPU_CHUNK // (u.shape[1] * a.size)))
+    on_cpu = functools.partial(_chunked_scan, method == "associative", cached)
+    elsewhere = functools.partial(_chunked_scan, method != "sequential", _LONGEST_CHUNK)
+    return jax.lax.platform_dependent(u, delta, a, b, c, cpu=on_cpu, default=elsewhere)
+
+
+def _chunked_scan(parallel: bool, longest: int, u: Array, delta: Array, a: Array, b: Array, c: Array) -> Array:
+    tokens = len(u)
+    fewest = math.ceil(tokens / longest)
+    count = min(range(fewest, 2 * fewest), key=lambda count: -tokens % count)  # the least padding
+
+    def chunked(x: Array) -> Array:
+        x = jnp.pad(x, ((0, -tokens % count), (0, 0), (0, 0)))  # delta = 0 leaves the state as it is
+        return x.reshape(count, -1, *x.shape[1:])
+
+    forward = functools.partial(_forward, parallel)
+    scan = with_gradient(lambda a, chunks: forward(a, chunks)[0], functools.partial(_backward, parallel), forward)
+    y = scan(a, tuple(map(chunked, (delta * u, delta, b, c))))
+    return y.reshape(-1, *u.shape[1:])[:tokens]
+
+
+def _filter(parallel: bool, start: Array, a: Array, delta: Array, left: Array, right: Array, reverse: bool) -> Array:
+    """Each h = exp(delta a) h' + left (x) right of one chunk, where h' is the one before, or with `reverse` after."""
+
+    def terms(delta: Array, left: Array, right: Array) -> tuple[Array, Array]:
+        gain = jnp.exp(delta[..., None, :] * jnp.expand_dims(a, range(delta.ndim - 1)))
+        return gain, left[..., None] * right[..., None, :]
+
+    def step(state: Array, token: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        gain, added = terms(*token)
+        state = gain * state + added
+        return state, state
+
+    if not parallel:
+        return jax.lax.scan(step, start, (delta, left, right), reverse=reverse)[1]
+    gain, added = jax.lax.associative_scan(
+        lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1]), terms(delta, left, right), reverse=reverse
+    )
+    return gain * start[None] + added
+
+
+def _over_states(x: Float[Array, "tokens batch states channels"], weights: Array) -> Array:
+    """The weighted sum over states. Written out it is one loop, which the CPU runs faster than a reduction."""
+    return functools.reduce(jnp.add, (x[:, :, s] * weights[:, :, s] for s in range(x.shape[2])))
+
+
+def _forward(
+    parallel: bool, a: Array, chunks: tuple[Array, ...]
+) -> tuple[Array, tuple[Array, tuple[Array, ...], Array]]:
+    def chunk(start: Array, inputs: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        pushed, delta, b, c = inputs
+        states = _filter(parallel, start, a, delta, b, pushed, False)
+        return states[-1], (_over_states(states, c[..., None]), start)
+
+    y, starts = jax.lax.scan(chunk, jnp.zeros((chunks[0].shape[2], *a.shape), chunks[0].dtype), chunks)[1]
+    return y, (a, chunks, starts)
+
+
+def _backward(
+    parallel: bool, saved: tuple[Array, tuple[Array, ...], Array], dy: Array
+) -> tuple[Array, tuple[Array, ...]]:
+    a, chunks, starts = saved
+    # The gradient of a state is the next one's, decayed by the next token's delta, plus its own output's.
+    deltas = chunks[1].reshape(-1, *chunks[1].shape[2:])
+    next_deltas = jnp.roll(deltas, -1, axis=0).reshape(chunks[1].shape)
+
+    def chunk(carried: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+        (later, da), (pushed, delta, b, c, next_delta, start, dy) = carried, inputs
+        states = _filter(parallel, start, a, delta, b, pushed, False)
+        gradients = _filter(parallel, later, a, next_delta, c, dy, True)
+        to_exponent = gradients * (states - b[..., None] * pushed[:, :, None])
+        da = sum((each * step[:, None] for each, step in zip(to_exponent, delta, strict=True)), da)
+        return (gradients[0], da), (
+            _over_states(gradients, b[..., None]),
+            _over_states(to_exponent, a[None, None]),
+            jnp.einsum("tbsc,tbc->tbs", gradients, pushed),
+            jnp.einsum("tbsc,tbc->tbs", states, dy),
+        )
+
+    nothing = jnp.zeros_like(starts[0]), jnp.zeros_like(starts[0])
+    (_, da), to_chunks = jax.lax.scan(chunk, nothing, (*chunks, next_deltas, starts, dy), reverse=True)
+    return da.sum(axis=0), to_chunks

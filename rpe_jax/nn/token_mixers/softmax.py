@@ -1,6 +1,7 @@
-"""Softmax self-attention."""
+"""Softmax self-attention: plain, beside a depthwise convolution, or with Kolmogorov-Arnold projections."""
 
-from typing import NamedTuple, Self
+import math
+from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +9,18 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from rpe_jax.functional.attention import Bias, Visibility
-from rpe_jax.nn.attention.attend import Kernel, attend, attention_logits, position_bias
+from rpe_jax._errors import UsageError, require_choice
+from rpe_jax.encodings import Encoding, NoEncoding
+from rpe_jax.functional.attention import Options, front
 from rpe_jax.nn.context import Context, Cursor
-from rpe_jax.nn.layers import Dense
+from rpe_jax.nn.kan import Basis, kan_layer
+from rpe_jax.nn.layers import Dense, DepthwiseConv
+from rpe_jax.nn.mixer import Kept, OneToken, Tokens
 from rpe_jax.nn.positional import PositionalModule
-from rpe_jax.nn.token_mixers.heads import HeadedMixer, positions_in, rotated
+from rpe_jax.nn.token_mixers.base import HeadedMixer, positions_in, rotated
 
 
-class KeyCache(NamedTuple):
+class KVCache(NamedTuple):
     """Rotated keys and their values, each `[batch, capacity, heads, head_dim]`."""
 
     keys: Array
@@ -37,7 +41,7 @@ class MultiHeadSelfAttention(HeadedMixer):
 
     hooks = frozenset({"rotate", "bias"})
     constrainable = True
-    sees_future = None
+    non_causal_reason = None
 
     def __init__(
         self,
@@ -51,72 +55,139 @@ class MultiHeadSelfAttention(HeadedMixer):
         self._set_heads(embed_dim, num_heads, positional)
         self._set_projections(lambda: Dense(embed_dim, embed_dim, dtype=dtype, rngs=rngs))
 
-    def mix(
-        self, x: Float[Array, "batch tokens width"], context: Context, keep: int
-    ) -> Float[Array, "batch keep width"]:
+    def mix(self, x: Tokens, context: Context, keep: int) -> Kept:
         return self.output(self._attended(x, self.value(x), context, keep))
 
-    def empty_state(self, batch: int, capacity: int) -> KeyCache:
+    def empty_state(self, batch: int, capacity: int) -> KVCache:
         shape = (batch, capacity, self.num_heads, self.head_dim)
-        return KeyCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
+        return KVCache(jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
 
-    def step(
-        self, x: Float[Array, "batch 1 width"], state: KeyCache, context: Context, cursor: Cursor
-    ) -> tuple[Float[Array, "batch 1 width"], KeyCache]:
+    def step(self, x: OneToken, state: KVCache, context: Context, cursor: Cursor) -> tuple[OneToken, KVCache]:
         def appended(cached: Array, new: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(cached, new.astype(cached.dtype), cursor.offset, axis=1)
 
         layer, positional = self._folded(context)
-        q, k = rotated(positional, self._heads(layer.query(x)), self._heads(layer.key(x)), context)
-        cache = KeyCache(appended(state.keys, k), appended(state.values, self._heads(self.value(x))))
-        heads = attend(
-            q,
-            cache.keys,
-            cache.values,
-            Visibility(causal=True, query_offset=cursor.offset, window=cursor.window),
-            bias=position_bias(positional, q, cache.keys.shape[1], positions_in(context), cursor.key_positions),
-            kernel=self._kernel(),
-            dtype=self.value.dtype,
+        k = self._heads(layer.key(x))
+        _, k = rotated(positional, k, k, context)
+        cache = KVCache(appended(state.keys, k), appended(state.values, self._heads(self.value(x))))
+        options = self._options()._replace(
+            key_positions=cursor.key_positions,
+            causal=True,
+            query_offset=cursor.offset,
+            window=cursor.window,
+            keys_rotated=True,
+            compute_dtype=self.value.dtype,
         )
+        heads = front.attend(*_arguments(positional, self._heads(layer.query(x)), *cache, context, options)).output
         return self.output(heads.reshape(x.shape)), cache
 
-    def logits(
-        self, x: Float[Array, "batch tokens width"], context: Context
-    ) -> Float[Array, "batch heads tokens tokens"]:
-        return attention_logits(*self._encoded(x, context, x.shape[1]), self._kernel())
+    def logits(self, x: Tokens, context: Context) -> Float[Array, "batch heads tokens tokens"]:
+        layer, positional = self._folded(context)
+        q, k = self._heads(layer.query(x)), self._heads(layer.key(x))
+        return front.attention_logits(*_arguments(positional, q, k, k, context, self._options()))
 
     def with_basis(self, basis: Array) -> Self | None:
         return self._with_based_weights(basis)
 
-    def _kernel(self) -> Kernel | None:
-        """What replaces the scaled dot product."""
-        return None
-
-    def _visibility(self, context: Context) -> Visibility:
-        """Which keys each query sees. A causal model keeps every token, so it has as many queries as keys."""
-        return Visibility(mask=context.mask, causal=context.causal)
+    def _options(self) -> Options:
+        """How this layer scores a pair."""
+        return Options()
 
     def _attended(self, x: Array, values: Array, context: Context, keep: int) -> Array:
-        """The heads' outputs side by side, for the first `keep` tokens."""
-        q, k, bias = self._encoded(x, context, keep)
-        heads = attend(
-            q,
-            k,
-            self._heads(values),
-            self._visibility(context),
-            bias=bias,
-            neighbourhood=context.neighbourhood,
-            kernel=self._kernel(),
-            dtype=self.value.dtype,
-            try_cudnn=context.try_cudnn,
+        """The heads' outputs side by side, for the first `keep` tokens. A causal model keeps every token."""
+        layer, positional = self._folded(context)
+        q, k = self._heads(layer.query(x[:, :keep])), self._heads(layer.key(x))
+        options = self._options()._replace(
+            key_positions=context.positions,
+            mask=context.mask,
+            causal=context.causal,
+            neighbourhood=None if context.neighbourhood is None else context.neighbourhood.radius(),
+            compute_dtype=self.value.dtype,
         )
+        heads = front.attend(*_arguments(positional, q, k, self._heads(values), context, options)).output
         return heads.reshape(len(x), keep, -1)
 
-    def _encoded(self, x: Array, context: Context, keep: int) -> tuple[Array, Array, Bias | None]:
-        """The first `keep` queries and all keys, rotated, and the encoding's term for their logits."""
-        layer, positional = self._folded(context)
-        q, k = rotated(positional, self._heads(layer.query(x[:, :keep])), self._heads(layer.key(x)), context)
-        if positional is None:
-            return q, k, None
-        positions = positions_in(context)
-        return q, k, position_bias(positional, q, k.shape[1], positions.first(keep), positions)
+
+def _arguments(
+    positional: PositionalModule | None, q: Array, k: Array, v: Array, context: Context, options: Options
+) -> tuple[Encoding, front.Inputs]:
+    """What the front of attention takes, for queries that are the context's first tokens."""
+    if positional is None:
+        return NoEncoding(), front.Inputs({}, q, k, v, None, options)
+    return positional.encoding, positional._inputs(q, k, v, positions_in(context).first(q.shape[1]), options)
+
+
+class HybridAttention(MultiHeadSelfAttention):
+    """A patch gets output(balance * attention(x) + (1 - balance) * convolution(x)), and a class token attention alone.
+
+    It needs the patches' grid, as in `layer(x, Positions.for_grid(height, width))`.
+
+    Args:
+        balance: attention's share, from 0 to 1.
+        learned: learn the balance, through a sigmoid.
+        convolve: with "values", the values are convolved and added without weights, which is CSWin's LePE.
+        kernel_size: the convolution's side.
+    """
+
+    constrainable = False
+    non_causal_reason = "its convolution reads the tokens on both sides"
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        *,
+        balance: float = 0.5,
+        learned: bool = False,
+        convolve: Literal["input", "values"] = "input",
+        kernel_size: int = 3,
+        positional: PositionalModule | None = None,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        require_choice("value of convolve", convolve, ("input", "values"))
+        if not 0 <= balance <= 1 or (learned and balance in (0, 1)):
+            raise UsageError(f"balance must be from 0 to 1, and strictly between them if learned; got {balance}.")
+        if convolve == "values" and (learned or balance != 0.5):
+            raise UsageError("convolve=values adds the two branches without a balance. Leave balance and learned out.")
+        super().__init__(embed_dim, num_heads, positional=positional, dtype=dtype, rngs=rngs)
+        self.convolution = DepthwiseConv(embed_dim, kernel_size, rngs=rngs)
+        self.balance, self.convolve = balance, convolve
+        self.balance_logit = nnx.Param(jnp.float32(math.log(balance / (1 - balance)))) if learned else None
+
+    def mix(self, x: Tokens, context: Context, keep: int) -> Kept:
+        values = self.value(x)
+        far = self._attended(x, values, context, keep)
+        prefix, near = self.convolution.on_patches(x if self.convolve == "input" else values, context, "hybrid")
+        alone, far = far[:, : prefix.shape[1]], far[:, prefix.shape[1] :]
+        near = near[:, : far.shape[1]]
+        balance = self.balance if self.balance_logit is None else jax.nn.sigmoid(self.balance_logit[...])
+        both = balance * far + (1 - balance) * near if self.convolve == "input" else far + near
+        return self.output(jnp.concatenate([alone, both], axis=1))
+
+
+class KANAttention(MultiHeadSelfAttention):
+    """Softmax attention whose query, key, value and output layers are `KANLinear` or, with `basis="sine"`, `SineKAN`.
+
+    The other options are those layers'. Once compiled, queries, keys and values share one evaluation of the splines.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        *,
+        basis: Basis = "spline",
+        grid_size: int | None = None,
+        spline_order: int | None = None,
+        grid_range: tuple[float, float] | None = None,
+        positional: PositionalModule | None = None,
+        dtype: DTypeLike | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        options = {"grid_size": grid_size, "spline_order": spline_order, "grid_range": grid_range}
+        self._set_heads(embed_dim, num_heads, positional)
+        self._set_projections(lambda: kan_layer(basis, embed_dim, embed_dim, dtype, rngs, **options))
+
+    def with_basis(self, basis: Array) -> None:
+        """P is applied to each token, which costs little beside these layers."""

@@ -1,4 +1,4 @@
-"""The work that a worker process is given. Each kind of job has a `name`, a `group` and a `perform`."""
+"""The work that a worker process is given."""
 
 import dataclasses
 import functools
@@ -13,13 +13,21 @@ import jax
 
 import rpe_jax.training
 from rpe_jax._errors import OUT_OF_MEMORY, Diverged, RunError, UsageError, is_out_of_memory
-from rpe_jax._files import write_json
+from rpe_jax._files import write_atomically, write_json
 from rpe_jax.data import Dataset, Schema, load_again
 from rpe_jax.diagnostics import ProbeOptions
-from rpe_jax.engine import describe_device, epoch_rows, inference_call, make_mesh, time_interleaved
+from rpe_jax.engine import describe_device, epoch_rows, make_mesh, time_interleaved
 from rpe_jax.nn import ContextScaling
-from rpe_jax.study.folder import FORMAT_VERSION, record_failure
-from rpe_jax.training import ExperimentConfig, Plan, build_evaluator, build_model, build_trainer, require_room
+from rpe_jax.study.folder import Failure, record_failure
+from rpe_jax.training import (
+    FORMAT_VERSION,
+    ExperimentConfig,
+    Plan,
+    build_evaluator,
+    build_model,
+    build_trainer,
+    require_room,
+)
 
 _SAMPLE_MILLISECONDS = 30  # shorter calls are repeated within a sample
 
@@ -34,6 +42,15 @@ class DataSource:
     validation_fraction: float
     file: Path | None
 
+    def share(self, dataset: Dataset) -> None:
+        """Put a caller's own data where the workers find it."""
+        if self.file is not None:
+            write_atomically(self.file, pickle.dumps(dataset))
+
+    def unshare(self) -> None:
+        if self.file is not None:
+            self.file.unlink(missing_ok=True)
+
 
 @functools.lru_cache(maxsize=1)
 def _load(source: DataSource) -> Dataset:
@@ -46,7 +63,7 @@ def _load(source: DataSource) -> Dataset:
     return dataset
 
 
-class Outcome(NamedTuple):
+class JobOutcome(NamedTuple):
     """What a job returned, or why it failed."""
 
     value: Any = None
@@ -55,7 +72,7 @@ class Outcome(NamedTuple):
     traceback: str | None = None
 
     @classmethod
-    def of(cls, error: Exception) -> "Outcome":
+    def of(cls, error: Exception) -> "JobOutcome":
         if isinstance(error, UsageError | RunError):
             return cls(error=str(error), diverged=isinstance(error, Diverged))
         if is_out_of_memory(error):
@@ -65,82 +82,102 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """Train a run, probe it, or both. Jobs of one group share their compiled steps."""
+    """Base class for a worker's jobs. Those of one group share their compiled steps."""
 
     name: str
     group: str
+
+    @property
+    def key(self) -> str:
+        """What identifies it in a cluster's queue."""
+        return self.name
+
+    def perform(self) -> Any:
+        raise NotImplementedError
+
+    def record(self, outcome: JobOutcome) -> None:
+        """Keep what the report needs of the outcome."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunJob(Job):
+    """Train a run, probe it, or both."""
+
+    source: DataSource
     config: ExperimentConfig
+    variant: str  # its folder's name, after any fold's
     train: bool = True
     probe: bool = False
     scaling: ContextScaling | None = None  # for the probes
-    source: DataSource | None = None  # a fold's, in place of the study's
 
     @property
     def run(self) -> Path:
         assert self.config.out is not None
         return Path(self.config.out)
 
-    def perform(self, source: DataSource) -> dict[str, Any] | None:
+    @property
+    def key(self) -> str:
+        return f"{self.variant}/{self.run.name}"
+
+    def perform(self) -> str:
+        """Return the words for the log."""
         record_failure(self.run, None)
-        dataset = _load(self.source or source)
-        result = None
+        dataset = _load(self.source)
+        scores = None
         if self.train:
-            result = rpe_jax.training.run_experiment(self.config, dataset=dataset, progress=False)
+            scores = rpe_jax.training.run_experiment(self.config, dataset=dataset, progress=False)["test_metrics"]
         if self.probe:
             options = ProbeOptions(metric=self.config.metric, scaling=self.scaling)
             encoding = self.config.encoding
             rpe_jax.training.probe_run(self.run, dataset=dataset, encoding=encoding, options=options, pictures=False)
-        return result
+        metric = dataset.make_task().metric(self.config.metric)
+        score = (scores or {}).get(metric.name)
+        return "done" if score is None else f"test {metric.title} {metric.format(score)}"
 
-    def record(self, outcome: Outcome) -> None:
-        """Keep a failure for the report."""
+    def record(self, outcome: JobOutcome) -> None:
         if outcome.error is not None:
             stage = "probes" if (self.run / "result.json").exists() else "training"
-            details = {"error": outcome.error, "diverged": outcome.diverged, "traceback": outcome.traceback}
-            record_failure(self.run, {"stage": stage, **details})
+            record_failure(self.run, Failure(stage, outcome.error, outcome.diverged, outcome.traceback))
 
 
 @dataclasses.dataclass(frozen=True)
-class Check:
+class CheckJob(Job):
     """Build a variant's model without arrays, which finds the sizes that its encoding or the memory refuses."""
 
-    name: str
-    group: str
     plan: dict[str, Any]
-    runs_here: bool = True  # a cluster's jobs have other memory than this machine
+    runs_here: bool  # a cluster's jobs have other memory than this machine
 
-    def perform(self, source: DataSource) -> None:
-        plan = _plan(self.plan)
+    def perform(self) -> None:
+        plan = _resolve(self.plan)
         if self.runs_here:
             require_room(plan, make_mesh(1), training=True)
         jax.eval_shape(lambda: jax.tree.leaves(build_model(plan)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Timing:
+class TimingJob(Job):
     """Time the train and inference steps of several variants in turns, and store the samples in `file`."""
 
+    source: DataSource
     plans: dict[str, dict[str, Any]]
     devices: int
     rounds: int
     file: Path | None = None
-    name: str = "timing"
-    group: str = "timing"
 
-    def perform(self, source: DataSource) -> dict[str, Any]:
-        dataset = _load(source)
+    def perform(self) -> dict[str, Any]:
+        dataset = _load(self.source)
         mesh = make_mesh(self.devices)
         calls = []
         variants = {}
         for name, record in self.plans.items():
-            plan, start = _plan(record), time.perf_counter()
+            plan, start = _resolve(record), time.perf_counter()
             # Enough for a dispatch. An accelerator would otherwise hold the whole split once for each variant.
             model, split = build_model(plan), dataset.train.take(slice(0, 16 * plan.batch_size))
             trainer, evaluator = build_trainer(plan, model, split, mesh), build_evaluator(plan, model, mesh)
-            rows = epoch_rows(len(split), plan.batch_size, 0, 0)[:1].repeat(trainer.feeding.steps, axis=0)
+            rows = epoch_rows(len(split), plan.batch_size, 0, 0)[:1].repeat(trainer.prefetch.steps, axis=0)
             trainer.compiled(len(rows))
             calls.append(functools.partial(trainer.dispatch, rows, 0))
-            calls.append(inference_call(evaluator, split, plan.task))
+            calls.append(evaluator.inference_call(split, plan.task))
             variants[name] = {"startup_seconds": time.perf_counter() - start, "steps_a_call": len(rows)}
         for key, chosen in (("train_step_ms", calls[::2]), ("inference_ms", calls[1::2])):
             slowest = max(sample for (sample,) in time_interleaved(chosen, rounds=1))
@@ -160,9 +197,6 @@ class Timing:
         return result
 
 
-AnyJob = Job | Check | Timing
-
-
-def _plan(record: dict[str, Any]) -> Plan:
+def _resolve(record: dict[str, Any]) -> Plan:
     # The study hands out only plans whose modules the user has named in this request.
     return Plan.from_json(record, named=[record["encoding"]])

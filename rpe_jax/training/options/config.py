@@ -4,8 +4,9 @@ import dataclasses
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from rpe_jax._errors import UsageError
+from rpe_jax._errors import UsageError, require_seed
 from rpe_jax._fields import require_positive
+from rpe_jax._sizes import PatchSize, parse_patch_size, size_spec
 from rpe_jax.data import DataOptions, Dataset
 from rpe_jax.encodings import Encoding
 
@@ -15,7 +16,7 @@ class _Training:
     """A base of its own, so that these come before the options for reading data in a command's help."""
 
     data: str | None = None
-    """A name from `rpe-jax list`, or a path: pictures, arrays, tables or text. Default: mnist, or offline mnist-5k."""
+    """A name from `rpe-jax list`, or a path: images, arrays, tables or text. Default: mnist, or offline mnist-5k."""
     data_dir: str | Path | None = None
     """A folder, possibly read-only, that holds built-in data, as mnist/ or cifar10/. Default: RPE_JAX_DATA_DIR."""
     preset: str = "default"
@@ -36,6 +37,9 @@ class _Training:
     """Passes over the training split."""
     max_steps: int | None = None
     """Stop after this many steps, if the epochs have more. The schedule is shortened to match."""
+    keep: Literal["best", "last"] | None = None
+    """best goes back to an epoch that is clearly better on validation than the last, and calibrates the
+    probabilities. last does neither. Default: best for your own data."""
     batch_size: int | None = None
     """Examples in a step, over all devices. Your own data gets 8 to 128, by its size."""
     optimizer: Literal["muon", "adamw"] | None = None
@@ -71,7 +75,8 @@ class _Training:
     mix_probability: float | None = None
     """The share of the training images that mixup or cutmix changes. Given both, each takes half of these."""
     rotate: bool | None = None
-    """In training, turn each example's points about their centroid at random. Default: on for molecules."""
+    """In training, rotate each example's points about their centroid at random, or a volume by right angles.
+    Default: on for molecules."""
     position_shift: float | None = None
     """In training, add up to this much to all positions, along each axis."""
     position_jitter: float | None = None
@@ -79,8 +84,8 @@ class _Training:
     position_rescale: float | None = None
     """In training, scale all positions by up to this factor, or its inverse."""
 
-    patch_size: int | None = None
-    """The side of a patch, in pixels."""
+    patch_size: int | str | None = None
+    """The side of a patch in pixels, or one for each axis, as in 2x4x4."""
     series_patch: int | None = None
     """Make a token of every so many steps of a series, by convolutions along time. 0 projects each step alone.
     Default: for .ts files, what leaves 32 to 64 tokens; otherwise 0."""
@@ -112,6 +117,9 @@ class _Training:
     """Give a patch its (x, y), or one index, row by row."""
     depth_channel: bool | None = None
     """The images' last channel is depth, which becomes a third coordinate."""
+    depth_as: Literal["none", "channel", "coordinate", "both"] | None = None
+    """Use depth maps as a channel, as a third coordinate, as both, or not at all. Default: both, or channel for an
+    encoding that takes no third coordinate."""
     share_encoding: bool | None = None
     """Use one set of the encoding's parameters in all layers."""
     rotary_defaults: str | None = None
@@ -131,8 +139,15 @@ class TrainingFlags(DataOptions, _Training):
         for name in ("token_mixer", "channel_mixer"):
             if isinstance(spec := getattr(self, name), str):
                 object.__setattr__(self, name, (spec,))
+        if isinstance(self.patch_size, str | tuple | list):
+            sides = parse_patch_size(self.patch_size)
+            object.__setattr__(self, "patch_size", sides if isinstance(sides, int) else size_spec(sides))
         super().__post_init__()
         require_positive(self, "epochs", "max_steps", "batch_size")
+
+    @property
+    def _patch_size(self) -> PatchSize | None:
+        return parse_patch_size(self.patch_size) if isinstance(self.patch_size, str) else self.patch_size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -169,8 +184,7 @@ class ExperimentConfig(TrainingFlags):
             )
         super().__post_init__()
         require_positive(self, "devices")
-        if not 0 <= self.seed < 2**32:
-            raise UsageError(f"seed must be between 0 and 2**32 - 1, got {self.seed}.")
+        require_seed(self.seed)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

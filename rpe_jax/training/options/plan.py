@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from rpe_jax._errors import UsageError
-from rpe_jax._fields import added_field, normalise_fields, record_of
+from rpe_jax._fields import normalise_fields
 from rpe_jax.data import Augmentation, DataRecord, Preprocessing
 from rpe_jax.encodings import encoding, named_modules
 from rpe_jax.engine import OptimizerOptions, require_augmentation, steps_per_epoch
@@ -20,10 +20,7 @@ _FOLD_STRIDE = 1_000_003
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Everything that decides a run's result.
-
-    A field that is added here or in a part is an `added_field`, and defaults to the behaviour without it.
-    """
+    """Everything that decides a run's result."""
 
     encoding: str  # as the user named it; `model.encoding` has every option
     architecture: str
@@ -31,6 +28,7 @@ class Plan:
     seed: int
     epochs: int
     max_steps: int | None = None
+    keep: Literal["best", "last"] = "last"
     batch_size: int
     label_smoothing: float = 0.0
     rational_l2: float = 0.0
@@ -43,12 +41,12 @@ class Plan:
     preprocessing: Preprocessing
     model: ModelConfig
     dataset: DataRecord
-    task_fields: dict[str, Any] | None = added_field(None)  # such as class weights, or the targets' mean
+    task_fields: dict[str, Any] | None = None  # such as class weights, or the targets' mean
 
     def __post_init__(self) -> None:
         normalise_fields(self)
         require_augmentation(self.augmentation, self.dataset.kind, self.task)
-        side = min(self.dataset.input_shape[:2])
+        side = min(self.dataset.input_shape[-3:][:2])
         if self.augmentation.crop_padding >= side:
             raise UsageError(f"crop_padding must be less than the images' shorter side before any resizing, {side}.")
         if self.total_steps > MOST_STEPS:
@@ -73,13 +71,13 @@ class Plan:
             reason = "needs whole-number positions" if used.hooks else "never reads the positions"
             culprit = "the pretrained model's table" if self.pretrained else self.encoding
             raise UsageError(f"Position augmentation cannot apply: {culprit} {reason}. Leave it out.")
-        if self.augmentation.rotate and used.integer_positions:
+        if self.augmentation.rotate and used.integer_positions and not self.model.takes_images:
             raise UsageError(f"rotate cannot apply: {self.encoding} needs whole-number positions. Add --no-rotate.")
         if self.augmentation.rotate and self.model.coords == 1:
             raise UsageError("rotate needs points with two or more coordinates, and these have one. Leave it out.")
         rescales = self.augmentation.position_rescale != 1 and self.model.attention_radius is not None
         stretches = self.augmentation.position_jitter != 1 and self.model.constrained
-        if self.model.coords is not None and (rescales or stretches):  # patches are near by their grid
+        if self.model.stem_spec.near_by_position and (rescales or stretches):
             raise UsageError(
                 f"position_{'jitter' if stretches else 'rescale'} would change which of this data's tokens are near "
                 "enough to attend to. Leave it out, or leave attention unconstrained."
@@ -116,15 +114,14 @@ class Plan:
     def tokens(self) -> int:
         """The tokens in one example."""
         given = self.dataset.kind.count_tokens(self.dataset.input_shape, self.preprocessing, self.model.patch_size)
-        return math.ceil(given / (self.model.series_patch or 1))
+        return math.ceil(given / self.model.stem_spec.stride)
 
-    def at_resolution(self, resolution: tuple[int, int]) -> Self:
+    def at_resolution(self, resolution: tuple[int, ...]) -> Self:
         """Return the plan for scoring on images of another size."""
-        if "resolution" not in self.dataset.kind.options:
-            raise UsageError(f"A resolution applies to images, but this run's data is {self.dataset.kind.name}.")
+        preprocessing = self.dataset.kind.at_resolution(self.preprocessing, self.dataset.input_shape, resolution)
         if self.task.per_token:
             raise UsageError("Each patch has a target, and another resolution would have other patches. Leave it out.")
-        return dataclasses.replace(self, preprocessing=dataclasses.replace(self.preprocessing, resolution=resolution))
+        return dataclasses.replace(self, preprocessing=preprocessing)
 
     def at_context(self, context: int) -> Self:
         """Return the plan for scoring a text in windows of another length, with no more tokens in a batch."""
@@ -133,7 +130,7 @@ class Plan:
         return dataclasses.replace(self, dataset=dataset, batch_size=batch_size)
 
     def to_json(self) -> dict[str, Any]:
-        record = record_of(self)
+        record = dataclasses.asdict(self)
         record["model"] |= {
             "encoding": encoding(self.model.encoding).spec(complete=True),
             "num_heads": self.model.dims.num_heads,

@@ -1,22 +1,37 @@
-"""Named sets of options. docs/results.md lists what each reaches."""
+"""Named sets of options, and their defaults in words for a command's help. docs/results.md lists what each reaches."""
 
+import collections
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from rpe_jax._sizes import small_patch_size, suitable_size
-from rpe_jax.data import DATASETS, IMAGES, INPUT_KINDS, POINTS, TEXT, Dataset, InputKind, Split
+from rpe_jax._sizes import common_divisors, nearest_multiple, small_patch_size, suitable_size, volume_patch_size
+from rpe_jax.data import (
+    DATASETS,
+    IMAGES,
+    INPUT_KINDS,
+    POINTS,
+    TEXT,
+    VOLUMES,
+    Augmentation,
+    Dataset,
+    InputKind,
+    Split,
+    TokenSchema,
+)
 from rpe_jax.engine import steps_per_epoch
-from rpe_jax.nn import Options
+from rpe_jax.nn import ModelConfig, Options
+from rpe_jax.training.options.plan import Plan
 
 
 class PresetRequest(NamedTuple):
     """What a preset chooses for.
 
     Attributes:
-        size: the height and width that images will have.
+        size: the sides that images or volumes will have.
         size_is_free: whether the user has chosen neither a resolution nor a patch size.
         given: the user's options, which will replace the preset's.
     """
@@ -84,6 +99,8 @@ def _for_own_data(dataset: Dataset) -> Options:
 def _default_for_images(request: PresetRequest) -> Options:
     dataset = request.dataset
     shape = dataset.train.inputs.shape[1:]
+    if dataset.make_task().per_pixel:
+        return _segmentation(request)
     if dataset.name in _TUNED and DATASETS[dataset.name].image_shape in (None, shape):
         if request.size == shape[:2]:
             return _TUNED[dataset.name]
@@ -91,6 +108,45 @@ def _default_for_images(request: PresetRequest) -> Options:
     # Few patch sizes may divide the images, which would leave thousands of tokens or only one.
     size = suitable_size(*request.size) if request.size_is_free else request.size
     return _for_own_data(dataset) | {"img_size": size, "patch_size": small_patch_size(*size)}
+
+
+def _slight_shift(dataset: Dataset) -> int:
+    if dataset.make_task().per_token:  # patches would leave their targets behind
+        return 0
+    return min(dataset.train.inputs.shape[-3:-1]) // 12
+
+
+def _segmentation(request: PresetRequest) -> Options:
+    """Convolutions make about 200 tokens. Shifts are safe, since they move the masks too."""
+    wanted = 2 ** max(1, round(math.log2(math.sqrt(math.prod(request.size) / 192))))
+    size = nearest_multiple(request.size, wanted) if request.size_is_free else request.size
+    return _GREY | {
+        "img_size": size,
+        "patch_size": min(common_divisors(size), key=lambda side: abs(math.log(side / wanted))),
+        "stem": "residual",
+        "depth": 3,
+        "pool": "mean",
+        "epochs": _length_of_training(len(request.dataset.train), 1000)["epochs"],
+        "batch_size": 8,
+        "learning_rate": 6e-3,
+        "label_smoothing": 0.0,
+        "crop_padding": _slight_shift(request.dataset),
+    }
+
+
+def _default_for_volumes(request: PresetRequest) -> Options:
+    size = request.size
+    patch = volume_patch_size(size, tokens=256)
+    if request.size_is_free:
+        size = nearest_multiple(size, patch)
+    else:
+        patch = tuple(math.gcd(length, side) for length, side in zip(size, patch, strict=True))
+    options = _POINTS | {"img_size": size, "patch_size": patch, "stem": "conv", "learning_rate": 5e-3}
+    options |= _length_of_training(len(request.dataset.train), 1500)
+    options["crop_padding"] = _slight_shift(request.dataset)
+    if request.dataset.make_task().per_pixel:
+        options["batch_size"] = 8
+    return options
 
 
 def _length_of_training(examples: int, effort: float) -> Options:
@@ -101,7 +157,7 @@ def _length_of_training(examples: int, effort: float) -> Options:
 
 
 def _wavelengths(train: Split) -> Options:
-    """Keep the slowest rotation from turning all the way round within a typical example."""
+    """Keep the longest wavelength above the extent of a typical example."""
     assert train.positions is not None
     extents = [np.ptp(train.positions[row, :length], axis=0).max() for row, length in enumerate(train.lengths[:256])]
     return {"rotary_defaults": f"base={max(10.0, float(np.median(extents))):.2g}"}
@@ -142,6 +198,7 @@ def _default_for_points(request: PresetRequest) -> Options:
     dataset = request.dataset
     if dataset.name in _TUNED and DATASETS[dataset.name].image_shape is None:
         return _TUNED[dataset.name]
+    assert isinstance(dataset.reading, TokenSchema)
     if dataset.reading.geometric:
         return _molecules(request)
     if dataset.reading.sampled:
@@ -151,7 +208,7 @@ def _default_for_points(request: PresetRequest) -> Options:
     options = _for_own_data(dataset)
     assert dataset.train.positions is not None
     width = float(np.median(np.ptp(dataset.train.positions[:256], axis=1).max(axis=1)))
-    if width > 60:  # the slowest frequencies must not turn all the way round within one example
+    if width > 60:  # the longest wavelength must cover an example
         options["rotary_defaults"] = f"base={width:.2g}"
     return options
 
@@ -187,19 +244,19 @@ def _default_for_text(request: PresetRequest) -> Options:
     return options | {"epochs": math.ceil(steps / steps_an_epoch), "max_steps": steps}
 
 
-_DEFAULTS = {IMAGES: _default_for_images, POINTS: _default_for_points, TEXT: _default_for_text}
-
-# What the default preset gives on some well-known data, for the commands' help.
-EXAMPLE_OPTIONS = {"mnist": _TUNED["mnist"], "cifar10": _TUNED["cifar10"], "text": _TEXT}
-
-
 def _default(request: PresetRequest) -> Options:
-    return _DEFAULTS[request.dataset.train.kind](request)
+    by_kind = {
+        IMAGES: _default_for_images,
+        VOLUMES: _default_for_volumes,
+        POINTS: _default_for_points,
+        TEXT: _default_for_text,
+    }
+    return by_kind[request.dataset.train.kind](request)
 
 
 def _reference(request: PresetRequest) -> Options:
     train = request.dataset.train
-    has_patches = "patch_size" in train.kind.options
+    has_patches = train.kind.image_size(train.inputs.shape[1:]) is not None
     colour = has_patches and train.inputs.shape[-1] > 1
     options = {
         "embed_dim": 192 if colour else 128,
@@ -294,3 +351,23 @@ PRESETS = {
         kinds=(IMAGES,),
     ),
 }
+
+
+def described_defaults() -> dict[str, str]:
+    """Describe each option by the default preset's values or, where that sets none, by its part's own."""
+    descriptions = {}
+    for part in (Plan, ModelConfig, Augmentation):
+        for field in dataclasses.fields(part):
+            if field.default not in (None, dataclasses.MISSING):
+                descriptions[field.name] = str(field.default)
+    examples = {"mnist": _TUNED["mnist"], "cifar10": _TUNED["cifar10"], "text": _TEXT}
+    for name in set().union(*examples.values()):
+        data_by_value = collections.defaultdict(list)
+        for data, options in examples.items():
+            if name in options:
+                data_by_value[options[name]].append(data)
+        parts = []
+        for value, data in data_by_value.items():
+            parts.append(str(value) if len(data) == len(examples) else f"{value} on {' and '.join(data)}")
+        descriptions[name] = ", ".join(parts)
+    return descriptions

@@ -1,7 +1,8 @@
 """Orbax checkpoints that are either whole or recognised as damaged.
 
 `checkpoints/<step>/` holds the Orbax checkpointables `params` and `optimizer`, each a flat mapping from a leaf's path
-to its array, and `progress.json`, which has a digest of everything.
+to its array, and `progress.json`, which has a digest of everything. While a run that keeps its best weights is
+unfinished, it also has those as `best`. In the last checkpoint they are the `params`.
 """
 
 import contextlib
@@ -15,11 +16,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from flax import nnx
 
 from rpe_jax._errors import RunError, UsageError
 from rpe_jax._files import PARTIAL, cannot_write, flush_folder
-from rpe_jax.training.run.folder import FORMAT_VERSION
+from rpe_jax.training.migrations import FORMAT_VERSION, upgraded, with_merged_trees
 from rpe_jax.training.run.orbax_files import read_trees, write_trees
 
 logger = logging.getLogger("rpe_jax")
@@ -38,14 +41,38 @@ class Checkpoint:
     params: dict[str, np.ndarray]
     optimizer: dict[str, np.ndarray]
     progress: dict[str, Any]
+    best: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def digest(self) -> str:
         digest = hashlib.sha256(json.dumps(self.progress, sort_keys=True).encode())
-        for arrays in (self.params, self.optimizer):
+        for arrays in (self.params, self.optimizer, self.best):
             for name, array in sorted(arrays.items()):
                 digest.update(f"{name} {array.dtype} {array.shape}".encode())
                 digest.update(array.tobytes())
         return digest.hexdigest()
+
+
+def named_arrays(tree: Any) -> dict[str, Any]:
+    """Return a tree's arrays, in its order, by their paths."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): array for path, array in leaves}
+
+
+def restore_weights(model: nnx.Module, checkpoint: Checkpoint) -> None:
+    nnx.update(model, jax.device_put(restored(nnx.as_pure(nnx.state(model, nnx.Param)), checkpoint.params)))
+
+
+def restored(tree: Any, stored: dict[str, np.ndarray]) -> Any:
+    """Return the tree with the stored arrays in place of its own, if they are exactly the expected ones."""
+    expected = {name: array.shape for name, array in named_arrays(tree).items()}
+    found = {name: array.shape for name, array in stored.items()}
+    if wrong := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
+        raise UsageError(
+            f"The checkpoint does not fit the model of config.json: {wrong[0]} has the shape {found.get(wrong[0])} "
+            f"where {expected.get(wrong[0])} is expected ({len(wrong)} arrays differ). Was config.json, or the code "
+            "of your own encoding, changed after training?"
+        )
+    return jax.tree.structure(tree).unflatten([stored[name] for name in expected])
 
 
 def saved_steps(folder: Path) -> list[int]:
@@ -58,10 +85,13 @@ def save_checkpoint(folder: Path, step: int, checkpoint: Checkpoint) -> None:
     """Write under another name, flush, read back, rename, and only then delete older checkpoints."""
     partial = folder.absolute() / f"{step}{PARTIAL}"
     record = {"format_version": FORMAT_VERSION, "digest": checkpoint.digest(), "progress": checkpoint.progress}
+    trees = {"params": checkpoint.params, "optimizer": checkpoint.optimizer}
+    if checkpoint.best:
+        trees["best"] = checkpoint.best
     try:
         folder.mkdir(exist_ok=True)
         _remove_partial(folder)
-        write_trees(partial, {"params": checkpoint.params, "optimizer": checkpoint.optimizer})
+        write_trees(partial, trees)
         (partial / "progress.json").write_text(json.dumps(record), encoding="utf-8")
         for path in filter(Path.is_file, partial.rglob("*")):
             with path.open("rb+") as file:
@@ -108,10 +138,13 @@ def _read(path: Path, step: int) -> Checkpoint:
     try:
         _open_every_file(path)
         record = json.loads((path / "progress.json").read_text(encoding="utf-8"))
-        arrays = read_trees(path, ("params", "optimizer"))
-        checkpoint = Checkpoint(arrays["params"], arrays["optimizer"], record["progress"])
-        intact = checkpoint.digest() == record["digest"] and checkpoint.progress["step"] == step
-    except (MemoryError, ImportError):
+        names = ("params", "optimizer", "best") if (path / "best").exists() else ("params", "optimizer")
+        with with_merged_trees(path, record["format_version"]) as readable:
+            arrays = {"best": {}} | read_trees(readable, names)
+        digest = Checkpoint(**arrays, progress=record["progress"]).digest()
+        intact = digest == record["digest"] and record["progress"]["step"] == step
+        record = upgraded(record | arrays, "checkpoint", path)
+    except (MemoryError, ImportError, UsageError):
         raise
     except PermissionError as error:  # not damage, so training must not set it aside and start again
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}. Change its permissions.") from error
@@ -121,7 +154,7 @@ def _read(path: Path, step: int) -> Checkpoint:
         raise DamagedCheckpoint(f"The checkpoint {path} cannot be read ({_reason(error)}).") from error
     if not intact:
         raise DamagedCheckpoint(f"The checkpoint {path} has changed since it was written.")
-    return checkpoint
+    return Checkpoint(record["params"], record["optimizer"], record["progress"], record["best"])
 
 
 def _open_every_file(folder: Path) -> None:

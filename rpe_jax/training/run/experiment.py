@@ -1,10 +1,11 @@
-"""A whole run: configuration and data in, a folder out. Running it again resumes it."""
+"""A whole run: configuration and data in, a folder out. Running it again resumes it, with its own data and plan."""
 
 import contextlib
-import functools
+import dataclasses
 import hashlib
 import json
 import logging
+import math
 import platform
 import re
 from pathlib import Path
@@ -14,37 +15,41 @@ import jax
 
 import rpe_jax
 from rpe_jax._errors import UsageError
-from rpe_jax._fields import record_of
-from rpe_jax._files import as_stored, write_atomically
-from rpe_jax._plots import try_drawing
-from rpe_jax.data import Dataset, complete_schema, load_again, require_dataset, require_learnable
-from rpe_jax.engine import (
-    describe_device,
-    fail_together,
-    from_leader,
-    inference_milliseconds,
-    is_leader,
-    make_mesh,
-    watching_hosts,
+from rpe_jax._files import as_stored, require_own_folder
+from rpe_jax.data import (
+    DATA_OPTIONS,
+    Dataset,
+    Schema,
+    as_stored_run_read,
+    complete_schema,
+    load_again,
+    load_for_training,
+    require_dataset,
+    require_learnable,
 )
-from rpe_jax.nn import weights_of
-from rpe_jax.tasks import Metric
-from rpe_jax.training.options.config import ExperimentConfig
+from rpe_jax.engine import fail_together, from_leader, is_leader, make_mesh, watching_hosts
+from rpe_jax.pretrained import pretrained_info
+from rpe_jax.tasks import DEFAULT_TASK, Metric, task_class
+from rpe_jax.training.options.config import ExperimentConfig, TrainingFlags
 from rpe_jax.training.options.plan import Plan, differences
-from rpe_jax.training.options.resolution import check_names, make_plan, requested_options, require_effect
-from rpe_jax.training.run.curves import draw_curves
-from rpe_jax.training.run.data import load_for, require_unread
-from rpe_jax.training.run.folder import FORMAT_VERSION, RunFolder
-from rpe_jax.training.run.loop import Loop
-from rpe_jax.training.run.memory import require_room
-from rpe_jax.training.run.monitor import Monitor, require_tensorboard
-from rpe_jax.training.run.resuming import agreed_plan, is_same_request, stored_schema
-from rpe_jax.training.run.scores import SplitScores, baseline_metrics, score_keys, warn_unless_better
-from rpe_jax.training.run.signals import stop_requests
+from rpe_jax.training.options.resolution import (
+    check_names,
+    make_plan,
+    requested_options,
+    require_effect,
+    wanted_resolution,
+)
+from rpe_jax.training.run.building import require_room, start_building_kernel
+from rpe_jax.training.run.folder import RunFolder
+from rpe_jax.training.run.loop import Loop, stop_requests
+from rpe_jax.training.run.monitor import Monitor
+from rpe_jax.training.run.results import finish
 
 logger = logging.getLogger("rpe_jax")
+_NAMING_KEYS = ("encoding", "preset")  # of a plan, which decide nothing
 
 
+@watching_hosts()
 def run_experiment(
     config: ExperimentConfig, *, dataset: Dataset | None = None, progress: bool = True
 ) -> dict[str, Any]:
@@ -66,42 +71,37 @@ def run_experiment(
         raise UsageError(f"config must be an ExperimentConfig(data=..., ...), got a {type(config).__name__}.")
     if dataset is not None:
         require_dataset(dataset)
-    with watching_hosts():
-        return _run(config, dataset, progress)
-
-
-def _run(config: ExperimentConfig, dataset: Dataset | None, progress: bool) -> dict[str, Any]:
     stored = from_leader(lambda: None if config.out is None else RunFolder(config.out).config())
     with fail_together():
         check_names(config)
-        if config.tensorboard:
-            require_tensorboard()
         mesh = make_mesh(config.devices)
-        if dataset is None:
-            dataset = _load(config, stored)
-        require_unread(config, dataset)
-        require_learnable(dataset)
+        dataset = _data_of_run(config, dataset, stored)
+        require_usable(config, dataset)
         plan = make_plan(config, dataset)
     _require_one_plan(plan)
-    folder = RunFolder(default_folder(plan) if config.out is None else config.out)
+    folder = RunFolder(from_leader(lambda: str(config.out or default_folder(plan, config))))
     plan, result = _look_in(folder, plan, config)  # before the lock, so that a read-only folder answers too
     if result is not None:
         return result
     with contextlib.ExitStack() as held:
-        from_leader(folder.require_free)
+        from_leader(lambda: require_own_folder(folder.path, "run", ("config.json",)))
         from_leader(lambda: held.enter_context(folder.locked()))
         plan, result = _look_in(folder, plan, config)
         if result is not None:
             return result
-        # Options that fail as the model is built or compiled must not claim the folder against mended ones.
+        # Options that fail as the model is built or compiled must not claim the folder against fixed ones.
         with fail_together():
             require_room(plan, mesh, training=True)
+        start_building_kernel()
         loop = _compiled(Loop(plan, dataset, folder, mesh))
         record = _config_record(plan, config, dataset)
         from_leader(lambda: folder.write_config(record) if folder.config() is None else None)
-        metric = plan.task.metric(config.metric)
+        if not dataset.train.kind.is_stream:
+            from_leader(lambda: folder.write_seen(dataset._seen_hashes))
+            from_leader(lambda: folder.write_columns("splits.csv", dataset._index.split_columns()))
+        metric = plan.task.metric(from_leader(lambda: folder.keep_metric(config.metric)))
         _train(loop, metric, bar=progress, tensorboard=config.tensorboard)
-        return _finish(loop, metric)
+        return finish(loop, metric)
 
 
 def _require_one_plan(plan: Plan) -> None:
@@ -119,7 +119,7 @@ def _look_in(folder: RunFolder, plan: Plan, config: ExperimentConfig) -> tuple[P
         if record is None:
             require_effect(config, plan)
             return plan, None
-        plan = agreed_plan(record, plan, config, folder)
+        plan = _agreed_plan(record, plan, config, folder)
     result = from_leader(folder.result)
     if result is None:
         return plan, None
@@ -128,36 +128,15 @@ def _look_in(folder: RunFolder, plan: Plan, config: ExperimentConfig) -> tuple[P
 
 
 def _config_record(plan: Plan, config: ExperimentConfig, dataset: Dataset) -> dict[str, Any]:
+    schema = complete_schema(
+        dataset, depth_channel=bool(config.depth_channel), needs_depth=plan.model.depth_as != "none"
+    )
     return plan.to_json() | {
         "requested": requested_options(config),
-        "reading": record_of(complete_schema(dataset, depth=plan.model.depth_channel)),
+        "reading": schema.to_json(),
         "constant": plan.task.constant(dataset.train.labels),
-        "versions": _versions(),
+        "versions": {"rpe_jax": rpe_jax.__version__, "jax": jax.__version__, "python": platform.python_version()},
     }
-
-
-def _load(config: ExperimentConfig, stored: dict[str, Any] | None) -> Dataset:
-    if stored is None or config.out is None or not is_same_request(stored, config):
-        return load_for(config, config.data)
-    # A run that began on the default data, or on its fallback, goes on with it.
-    name = config.data
-    if name is None and isinstance(stored.get("dataset"), dict):
-        name = stored["dataset"].get("name")
-    schema = stored_schema(stored, RunFolder(config.out))
-    if schema is None:
-        return load_for(config, name)
-    return load_again(schema, name, config.data_dir, config.validation_fraction)
-
-
-def default_folder(plan: Plan) -> Path:
-    """A folder under `runs/` that only this very configuration maps to."""
-    digest = hashlib.sha256(json.dumps(plan.to_json(), sort_keys=True).encode()).hexdigest()[:6]
-    label = re.sub(r"[^\w.+-]+", "-", f"{plan.dataset.name}-{plan.encoding}", flags=re.ASCII).strip("-.")
-    return Path("runs", f"{label[:60]}-seed{plan.seed}-{digest}")
-
-
-def _versions() -> dict[str, str]:
-    return {"rpe_jax": rpe_jax.__version__, "jax": jax.__version__, "python": platform.python_version()}
 
 
 def _compiled(loop: Loop) -> Loop:
@@ -167,10 +146,10 @@ def _compiled(loop: Loop) -> Loop:
     logger.info(
         "%s %s on %s: %d steps, in %s", verb, plan.encoding, plan.dataset.name, plan.total_steps, loop.folder.path
     )
-    if "patch_size" in plan.dataset.kind.options:
-        logger.info("Images of %d x %d pixels, in patches of %d", *plan.model.image_shape, plan.model.patch_size)
+    if description := plan.model.stem_spec.describe():
+        logger.info(description)
     if first < plan.total_steps:
-        loop.trainer.compiled(loop.trainer.feeding.steps)  # before signals are caught: there is nothing to save yet
+        loop.trainer.compiled(loop.trainer.prefetch.steps)  # before signals are caught: there is nothing to save yet
     return loop
 
 
@@ -187,61 +166,101 @@ def _train(loop: Loop, metric: Metric, *, bar: bool, tensorboard: bool) -> None:
         loop.train(stop, monitor)
 
 
-def _finish(loop: Loop, metric: Metric) -> dict[str, Any]:
-    """Score the test split, once, and write the result."""
-    plan = loop.plan
-    task = plan.task
-    progress = loop.progress
-    folder = loop.folder
-    dataset = loop.dataset
-    test = None
-    baseline = None
-    if not plan.skip_test:
-        test = loop.score("test")
-        baseline = baseline_metrics(task, task.constant(dataset.train.labels), dataset.test.labels)
-        warn_unless_better(metric, test.metrics, baseline)
-    result = {
-        "format_version": FORMAT_VERSION,
-        "dataset": plan.dataset.name,
-        "task": plan.dataset.task,
-        "encoding": plan.encoding,
-        "architecture": plan.architecture,
-        "preset": plan.preset,
-        "seed": plan.seed,
-        "parameters": sum(array.size for array in weights_of(loop.model).values()),
-        "epochs": len(progress.epochs),
-        "steps": progress.step,
-        "batch_size": plan.batch_size,
-        "resumed_from_step": loop.resumed_from_step,
-        **score_keys("validation", _last_validation(loop), task),
-        "test_examples": None if test is None else len(dataset.test),
-        **score_keys("test", test, task),
-        "baseline_metrics": baseline,
-        "compile_seconds": loop.compile_seconds,
-        "train_seconds": progress.train_seconds,
-        "inference_ms_per_batch": inference_milliseconds(loop.evaluator(), dataset.train, 9, task),
-        "device": describe_device(loop.mesh),
-        "devices": loop.mesh.size,
-        "run": str(folder.path),
-    }
-
-    def write() -> dict[str, Any]:
-        folder.write_metrics(progress.epochs)
-        title = f"{plan.encoding} on {plan.dataset.name}, seed {plan.seed}"
-        draw = functools.partial(draw_curves, progress.epochs, title, metric, smoothed=plan.label_smoothing > 0)
-        curves = try_drawing("curves.png", draw, 110)
-        if curves is not None:
-            write_atomically(folder.path / "curves.png", curves)
-        folder.write_result(result)
-        return result
-
-    return from_leader(write)
+def load_for(flags: TrainingFlags, name: str | None) -> Dataset:
+    """Load the named data as these options ask. Image files are resized as a pretrained model expects."""
+    options = {option: getattr(flags, option) for option in DATA_OPTIONS}
+    options["resolution"] = wanted_resolution(flags)
+    resizing = {}
+    if flags.pretrained is not None:
+        info = pretrained_info(flags.pretrained)
+        resizing = {"kernel": info.kernel, "crop": info.crop}
+        if task_class(flags.task or DEFAULT_TASK).per_pixel:  # every pixel needs its class
+            resizing["crop"] = None
+    patch_size = flags._patch_size
+    if isinstance(patch_size, tuple):
+        patch_size = math.lcm(*patch_size)
+    return load_for_training(
+        name, flags.data_dir, flags.validation_fraction, options, patch_size=patch_size, resizing=resizing
+    )
 
 
-def _last_validation(loop: Loop) -> SplitScores | None:
-    if not len(loop.dataset.validation):
-        return None
-    row = loop.progress.epochs[-1]
-    if "validation_metrics" not in row:  # the first release wrote it
-        return loop.score("validation")
-    return SplitScores(row["validation_loss"], row["validation_metrics"])
+def load_as_before(flags: TrainingFlags, name: str | None, schema: Schema, requested: dict[str, Any]) -> Dataset:
+    """Load the named data by a stored schema, unless the options for reading it are not those `requested` then."""
+    for option in DATA_OPTIONS:
+        if option != "labels" and requested.get(option) != as_stored(getattr(flags, option)):
+            return load_for(flags, name)
+    labels = flags.labels and tuple(str(Path(file).expanduser().absolute()) for file in flags.labels)
+    return load_again(schema.resolved(labels=labels), name, flags.data_dir, flags.validation_fraction)
+
+
+def require_usable(flags: TrainingFlags, dataset: Dataset) -> None:
+    """Refuse data with nothing to learn, and options for reading that a given `Dataset` was not read with."""
+    if flags.task not in (None, dataset.task):
+        raise UsageError(f"task is {flags.task}, but the dataset's is {dataset.task}. Pass it where you make that.")
+    for name in DATA_OPTIONS:
+        is_unread = getattr(flags, name) and getattr(dataset.reading.options, name) is None
+        if is_unread and name not in ("task", "resolution"):
+            raise UsageError(f"{name} is for reading data, but a dataset is given. Pass it where you make that.")
+    require_learnable(dataset)
+
+
+def _data_of_run(config: ExperimentConfig, given: Dataset | None, stored: dict[str, Any] | None) -> Dataset:
+    """Return the data. If the run has a `stored` configuration, it is read and split as it was then."""
+    if stored is None or config.out is None:
+        return given or load_for(config, config.data)
+    folder = RunFolder(config.out)
+    schema = folder.schema(stored)
+    record = folder.data_record(stored)
+    if given is not None:
+        return as_stored_run_read(given, schema, record.fingerprint, record.validation_fraction)
+    requested = stored.get("requested") or {}
+    if requested.get("data") is None and config.data is None:  # the default data, or its fallback
+        return load_as_before(config, record.name, schema, requested)
+    with contextlib.suppress(UsageError):  # other data need not fit the schema
+        dataset = load_as_before(config, config.data, schema, requested)
+        if dataset.fingerprint == record.fingerprint:
+            return dataset
+    return load_for(config, config.data)
+
+
+def default_folder(plan: Plan, config: ExperimentConfig) -> Path:
+    """Return the folder under `runs/` that has this request on this data, or a new one that only this plan maps to."""
+    label = re.sub(r"[^\w.+-]+", "-", f"{plan.dataset.name}-{plan.encoding}", flags=re.ASCII).strip("-.")
+    stem = f"{label[:60]}-seed{plan.seed}"
+    for folder in sorted(Path("runs").glob(f"{stem}-*")):
+        with contextlib.suppress(UsageError, LookupError, TypeError):  # a damaged run is not this one
+            record = RunFolder(folder).config() or {}
+            if _is_same_request(record, config) and record["dataset"]["fingerprint"] == plan.dataset.fingerprint:
+                return folder
+    digest = hashlib.sha256(json.dumps(plan.to_json(), sort_keys=True).encode()).hexdigest()[:6]
+    return Path("runs", f"{stem}-{digest}")
+
+
+def _agreed_plan(record: dict[str, Any], plan: Plan, config: ExperimentConfig, folder: RunFolder) -> Plan:
+    """Return the stored plan, if the user is asking for the same run."""
+    new = as_stored(plan.to_json())
+    data = folder.data_record(record)
+    if data.fingerprint == plan.dataset.fingerprint:
+        new["dataset"]["name"] = data.name  # the same data, perhaps under another path
+    compared = [field.name for field in dataclasses.fields(Plan) if field.name not in _NAMING_KEYS]
+    if _is_same_request(record, config):  # then it is the same run, even if presets have changed since
+        compared = ["dataset"]
+    lines = differences({name: record.get(name) for name in compared}, {name: new[name] for name in compared})
+    if not lines:
+        return folder.plan(record, config.encoding)
+    if any(line.startswith("model.encoding") for line in lines) and record.get("encoding") != new["encoding"]:
+        lines = [line for line in lines if not line.startswith("model.encoding")]
+        lines.insert(0, f"encoding is {record.get('encoding')!r} there, and {new['encoding']!r} here")
+    raise UsageError(
+        f"{folder.path} holds a run with another configuration:\n  "
+        + "\n  ".join(lines)
+        + "\nGive the same options to resume it, or choose another folder with --out."
+    )
+
+
+def _is_same_request(record: dict[str, Any], config: ExperimentConfig) -> bool:
+    """Tell whether the user set the same options then. One that did not exist then was at its default."""
+    then = record.get("requested")
+    if not isinstance(then, dict):
+        return False
+    return as_stored(requested_options(ExperimentConfig())) | then == as_stored(requested_options(config))

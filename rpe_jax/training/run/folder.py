@@ -1,130 +1,108 @@
-"""The files of a run. Schema them needs no model and imports nothing that they name."""
+"""The files of a run. Reading them needs no model and imports nothing that they name."""
 
 import contextlib
+import dataclasses
+import io
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
+import numpy as np
 
-from rpe_jax._errors import UsageError
-from rpe_jax._fields import checked_value
-from rpe_jax._files import PARTIAL, write_atomically, write_json
+from rpe_jax._files import locked, reading, user_path, write_atomically, write_json
+from rpe_jax._text import csv_lines, for_excel
+from rpe_jax.data import DataRecord, Schema
+from rpe_jax.training.migrations import FORMAT_VERSION, FileKind, upgraded
+from rpe_jax.training.options.plan import Plan
 
-FORMAT_VERSION = 1
+_BESIDE_PLAN = {"format_version", "requested", "reading", "versions", "constant", "metric"}
+_UNKNOWN_OPTION = "It has an option missing or one that this rpe_jax does not know. Restore it, or upgrade rpe_jax."
 
 
 class RunFolder:
-    """`config.json`, `metrics.jsonl`, `checkpoints/`, `curves.png` and, written last, `result.json`."""
+    """The files that docs/training.md lists. `result.json` is written last."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's raises at a name like ~draft
+        self.path = user_path(path)
         self.checkpoints = self.path / "checkpoints"
 
     def config(self) -> dict[str, Any] | None:
         """`config.json`, or None if no run has started here."""
-        return self._read("config.json", "Restore it from a copy, or train into a new folder.", "model")
+        return read_record(self.path, "config", "Restore it from a copy, or train into a new folder.", "model")
+
+    def plan(self, config: dict[str, Any], encoding: str | None) -> Plan:
+        """Return the plan in `config.json`. Users' own encodings are imported only if `encoding` names them."""
+        with reading(self.path / "config.json", _UNKNOWN_OPTION):
+            if unknown := config.keys() - _BESIDE_PLAN - {field.name for field in dataclasses.fields(Plan)}:
+                raise KeyError(min(unknown))
+            return Plan.from_json(config, named=[encoding])
+
+    def schema(self, config: dict[str, Any]) -> Schema:
+        """Return how the run read its data."""
+        with reading(self.path / "config.json", _UNKNOWN_OPTION):
+            return Schema.from_json(config["reading"])
+
+    def data_record(self, config: dict[str, Any]) -> DataRecord:
+        with reading(self.path / "config.json", _UNKNOWN_OPTION):
+            return DataRecord(**config["dataset"])
 
     def result(self) -> dict[str, Any] | None:
         """`result.json`, or None if the run has not finished."""
-        mend = "Delete it and run the same command: it is made again from the last checkpoint."
-        return self._read("result.json", mend, "steps")
+        fix = "Delete it and run the same command: it is made again from the last checkpoint."
+        return read_record(self.path, "result", fix, "steps")
 
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, one for each finished epoch."""
         path = self.path / "metrics.jsonl"
-        try:
-            lines = path.read_text(encoding="utf-8-sig").splitlines()
-            return [_checked_epoch(json.loads(line)) for line in lines if line.strip()]
-        except FileNotFoundError:
-            return []
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{path} cannot be read ({error}).") from error
+        with reading(path):
+            lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
+            return [upgraded(json.loads(line), "epoch", path) for line in lines if line.strip()]
 
-    def _read(self, name: str, mend: str, required: str) -> dict[str, Any] | None:
-        path = self.path / name
-        try:
-            record = json.loads(path.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError) as error:
-            raise UsageError(f"{path} cannot be read ({error}). {mend}") from error
-        version = record.get("format_version") if isinstance(record, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UsageError(
-                f"{path} has format version {version}, and this rpe_jax reads up to {FORMAT_VERSION}. Upgrade rpe_jax."
-            )
-        if version != FORMAT_VERSION or required not in record:
-            raise UsageError(f"{path} is not the {name} of an rpe_jax run. {mend}")
-        return record
+    def seen(self) -> np.ndarray | None:
+        """The hashes of the training and validation examples, if the run has stored them."""
+        path = self.path / "seen.npy"
+        with reading(path, "Restore it from a copy, or delete it."):
+            return np.load(path) if path.exists() else None
+
+    def write_seen(self, hashes: np.ndarray) -> None:
+        content = io.BytesIO()
+        np.save(content, hashes)
+        write_atomically(self.path / "seen.npy", content.getvalue())
+
+    def write_columns(self, name: str, columns: dict[str, list[Any]]) -> None:
+        table = csv_lines([columns, *zip(*columns.values(), strict=True)])
+        write_atomically(self.path / name, for_excel(table))
 
     def write_config(self, record: dict[str, Any]) -> None:
         write_json(self.path / "config.json", {"format_version": FORMAT_VERSION, **record})
 
-    def write_result(self, record: dict[str, Any]) -> None:
-        write_json(self.path / "result.json", record)
+    def keep_metric(self, name: str | None) -> str | None:
+        """Store the metric by which the run is judged, if one is named, and return the one that is stored."""
+        record = self.config() or {}
+        if name is not None and name != record.get("metric"):
+            self.write_config(record | {"metric": name})
+        return name or record.get("metric")
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:
         """Replace the file, so that after a kill it never repeats or loses an epoch."""
         lines = (json.dumps({"format_version": FORMAT_VERSION, **row}) + "\n" for row in rows)
         write_atomically(self.path / "metrics.jsonl", "".join(lines))
 
-    def require_free(self) -> None:
-        """Refuse to start a run among files that are not a run's. Hidden files do not count."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"{self.path} is a file. A run needs a folder of its own.")
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Create the folder, and hold it against other processes."""
+        busy = f"Another process is training in {self.path}. Wait for it, stop it, or choose another folder."
+        return locked(self.path, busy)
+
+
+def read_record(folder: Path, kind: FileKind, advice: str, required: str) -> dict[str, Any] | None:
+    """Return a folder's `KIND.json` in today's format, or None if there is none. It must have the `required` key."""
+    path = folder / f"{kind}.json"
+    with reading(path, advice):
         try:
-            names = [path.name for path in self.path.iterdir()] if self.path.is_dir() else []
-        except OSError as error:
-            raise UsageError(f"Cannot read {self.path}: {error.strerror}. Choose another folder.") from error
-        others = sorted(name for name in names if not name.startswith(".") and not name.endswith(PARTIAL))
-        if others and "config.json" not in others:
-            raise UsageError(
-                f"{self.path} holds {others[0]} but no config.json, so it is not a run. Choose a new or empty folder."
-            )
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder, and hold it against other processes. The lock ends with the process, however it dies.
-
-        If the block fails before it has written anything, the folders that were created are removed again.
-        """
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            created = [path for path in (self.path, *self.path.parents) if not path.exists()]
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(
-                f"Another process is training in {self.path}. Wait for it, stop it, or choose another folder."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot write in {self.path}: {error.strerror}. Choose another folder.") from error
-        try:
-            yield
-        except BaseException:
-            with contextlib.suppress(OSError):
-                if [path.name for path in self.path.iterdir()] == [".lock"]:
-                    (self.path / ".lock").unlink()
-                    for path in created:
-                        path.rmdir()
-            raise
-        finally:
-            lock.release()
-
-
-def _checked_epoch(row: Any) -> dict[str, Any]:
-    """Refuse a line of `metrics.jsonl` that is JSON, but not an epoch's figures."""
-    if not isinstance(row, dict) or "step" not in row:
-        raise UsageError("a line is not the figures of an epoch")
-    checked_value("step", row["step"], int)
-    checked_value("validation_accuracy", row.get("validation_accuracy"), float | None)
-    metrics = row.get("validation_metrics") or {}
-    if not isinstance(metrics, dict):
-        raise UsageError("validation_metrics is not an object")
-    for name, value in metrics.items():
-        checked_value(name, value, float | None)
-    checked_value("loss_curve", row.get("loss_curve", []), tuple[tuple[int, float], ...])
-    return row
+            record = upgraded(json.loads(path.read_bytes()), kind, path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if required not in record:
+            raise KeyError(required)
+    return record

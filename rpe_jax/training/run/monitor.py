@@ -1,30 +1,21 @@
-"""What a run shows while it trains: a bar on a terminal, a line an epoch, and optionally TensorBoard."""
+"""What a run shows: a bar on a terminal, a line an epoch, its curves, and optionally TensorBoard."""
 
 import contextlib
 import datetime
-import importlib.util
 import logging
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from rpe_jax._errors import UsageError
+from rpe_jax._plots import label_steps, plot_text, subplots
+from rpe_jax._progress import ProgressBar
 from rpe_jax.tasks import Metric
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 logger = logging.getLogger("rpe_jax")
 _SECONDS_BETWEEN_LINES = 30
-_SECONDS_BETWEEN_FLUSHES = 10
-
-
-def require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboardX") is None:
-        raise UsageError(
-            "TensorBoard logging needs tensorboardX. In the project's folder: pip install '.[tensorboard]'"
-        )
 
 
 class Monitor(contextlib.ExitStack):
@@ -36,35 +27,21 @@ class Monitor(contextlib.ExitStack):
         self.total = total
         self.metric = metric
         self.tensorboard = tensorboard
-        console = Console(stderr=True)
-        self.bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("left"),
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            redirect_stdout=False,
-            disable=not (bar and (console.is_terminal or console.is_jupyter)),
-        )
-        self.task = self.bar.add_task("training", total=total, completed=first)
+        self.bar = ProgressBar("training", total, done=first, enabled=bar)
         self.start = self.last_line = time.monotonic()
-        self.events: _Events | None = None
+        self.events: _EventWriter | None = None
 
     def __enter__(self) -> Self:
         if self.tensorboard is not None:
-            self.events = self.enter_context(contextlib.closing(_Events(self.tensorboard, self.first + 1)))
-        if not self.bar.disable:
-            self.enter_context(self.bar)
+            self.events = self.enter_context(contextlib.closing(_EventWriter(self.tensorboard, self.first + 1)))
+        self.enter_context(self.bar)
         return self
 
     def stepped(self, step: int, loss: float) -> None:
-        self.bar.update(self.task, completed=step, description=f"loss {loss:.3f}")
+        self.bar.update(step, f"loss {loss:.3f}")
         if self.events is not None:
             self.events.scalar("train/loss", loss, step)
-        if self.bar.disable and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
+        if not self.bar.visible and time.monotonic() - self.last_line > _SECONDS_BETWEEN_LINES:
             self._line(f"step {step} of {self.total}: loss {loss:.3f}", step)
 
     def finished_epoch(self, row: dict[str, Any]) -> None:
@@ -74,6 +51,8 @@ class Monitor(contextlib.ExitStack):
         validation = row["validation_metrics"]
         if validation is not None:
             text += f", validation {self.metric.title} {self.metric.format(validation[self.metric.name])}"
+        if row["validation_loss"] is not None and self.metric.name != "loss":
+            text += f" and loss {row['validation_loss']:.3f}"
         self._line(text, row["step"])
         if self.events is None:
             return
@@ -94,46 +73,65 @@ class Monitor(contextlib.ExitStack):
         logger.info("%s", text)
 
 
-class _Events:
+class _EventWriter:
     """A TensorBoard event file. Unlike `SummaryWriter`, it has no thread that a failed write could end."""
 
     def __init__(self, folder: Path, first: int) -> None:
-        from tensorboardX.proto import event_pb2
-        from tensorboardX.record_writer import RecordWriter
-
-        self.folder, self.protocol, self.failed = folder, cast(Any, event_pb2), False
+        self.path = folder.absolute() / f"events.out.tfevents.{time.time_ns()}"
         self.file: Any = None
-        with self._writing():
-            folder.mkdir(exist_ok=True)
-            self.file = RecordWriter(str(folder.absolute() / f"events.out.tfevents.{time.time_ns()}"))
+        self.failed = False
         self._write(file_version="brain.Event:2")
         # Steps after the checkpoint are about to be taken again, so hide their earlier events.
         self._write(step=first, session_log={"status": "START"})
-        self.flushed = time.monotonic()
 
     def scalar(self, name: str, value: float, step: int) -> None:
         self._write(step=step, summary={"value": [{"tag": name, "simple_value": value}]})
-        if not self.failed and time.monotonic() - self.flushed > _SECONDS_BETWEEN_FLUSHES:
-            with self._writing():
-                self.file.flush()
-            self.flushed = time.monotonic()
 
     def close(self) -> None:
         if self.file is not None:
-            with self._writing():
+            with contextlib.suppress(OSError):  # a write has failed, and said so
                 self.file.close()
 
     def _write(self, **fields: Any) -> None:
-        if not self.failed:
-            with self._writing():
-                self.file.write(self.protocol.Event(wall_time=time.time(), **fields).SerializeToString())
+        from tensorboardX.proto import event_pb2
+        from tensorboardX.record_writer import RecordWriter
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        """A lost log is no reason to lose a run, or to leave other hosts waiting."""
+        if self.failed:
+            return
         try:
-            yield
-        except OSError as error:
-            if not self.failed:
-                logger.warning("The TensorBoard log in %s is incomplete: %s.", self.folder, error.strerror or error)
+            if self.file is None:
+                self.path.parent.mkdir(exist_ok=True)
+                self.file = RecordWriter(str(self.path))
+            self.file.write(cast(Any, event_pb2).Event(wall_time=time.time(), **fields).SerializeToString())
+            self.file.flush()
+        except OSError as error:  # a lost log is no reason to lose a run, or to leave other hosts waiting
+            logger.warning("The TensorBoard log in %s is incomplete: %s.", self.path.parent, error.strerror or error)
             self.failed = True
+
+
+def draw_curves(
+    rows: list[dict[str, Any]], title: str, metric: Metric, *, smoothed: bool, kept_step: int | None = None
+) -> "Figure":
+    """Plot the loss and a metric against the step, from the rows of `metrics.jsonl`."""
+    figure, ((loss, score),) = subplots(plot_text(title, width=90), 1, 2, (9, 3.6), sharex=True)
+    curve = [point for row in rows for point in row["loss_curve"]]
+    label = "train, on smoothed labels" if smoothed else "train"
+    loss.plot(*zip(*curve, strict=True), "-" if len(curve) > 1 else "o", linewidth=1, label=label)
+
+    def plot_epochs(axes: Any, values: list[float | None], label: str, colour: str, scale: int = 1) -> None:
+        points = [(row["step"], scale * value) for row, value in zip(rows, values, strict=True) if value is not None]
+        if points:
+            axes.plot(*zip(*points, strict=True), "o-", markersize=3, label=label, color=colour)
+
+    plot_epochs(loss, [row["validation_loss"] for row in rows], "validation", "C1")
+    trained = [row.get(f"train_{metric.name}") for row in rows]
+    plot_epochs(score, trained, "train, mean of the epoch", "C0", metric.scale)
+    validated = [(row["validation_metrics"] or {}).get(metric.name) for row in rows]
+    plot_epochs(score, validated, "validation", "C1", metric.scale)
+    for axes, name in (loss, "loss"), (score, metric.heading):
+        if kept_step is not None:
+            axes.axvline(kept_step, color="grey", linestyle=":", label="weights kept")
+        label_steps(axes, name)
+        if axes.lines:
+            axes.legend()
+    return figure

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import re
 import shutil
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -34,15 +33,10 @@ def write_trees(path: Path, trees: dict[str, Arrays]) -> None:
 
 def read_trees(path: Path, names: Sequence[str]) -> dict[str, Arrays]:
     """Read these checkpointables as NumPy arrays."""
-    unmerged = [name for name in names if not (path / name / "manifest.ocdbt").exists()]
-    if _is_plain(path) and not unmerged:
+    if _is_plain(path):
         return _load(path, names)
     with tempfile.TemporaryDirectory() as temporary:
-        plain = shutil.copytree(path, Path(temporary, "checkpoint"), copy_function=shutil.copyfile)
-        # Under a path with brackets, version 0.1.0 left each tree in the folder of the process that wrote it.
-        for name in unmerged:
-            shutil.copytree(path / name / "ocdbt.process_0", plain / name, dirs_exist_ok=True)
-        return _load(plain, names)
+        return _load(shutil.copytree(path, Path(temporary, "checkpoint"), copy_function=shutil.copyfile), names)
 
 
 def _is_plain(path: Path) -> bool:
@@ -85,28 +79,11 @@ def _orbax() -> Iterator[Any]:
     levels = [each.level for each in loggers]
     for each in loggers:
         each.setLevel(logging.CRITICAL)
-    _hide_abandoned_reads()
+    # When one array fails, Orbax abandons the others, and each would warn as it ends, at some later time.
+    warnings.filterwarnings("ignore", "coroutine 'PyTreeHandler.*never awaited", RuntimeWarning)
     try:
         with context:
             yield ocp
     finally:
         for each, level in zip(loggers, levels, strict=True):
             each.setLevel(level)
-
-
-def _hide_abandoned_reads() -> None:
-    """When one array fails, Orbax abandons the others, and each prints a traceback as it ends, at some later time."""
-    warnings.filterwarnings("ignore", "coroutine 'PyTreeHandler.*never awaited", RuntimeWarning)
-    if not isinstance(sys.unraisablehook, _WithoutClosedLoops):
-        sys.unraisablehook = _WithoutClosedLoops(sys.unraisablehook)
-
-
-class _WithoutClosedLoops:
-    """A hook for unraisable exceptions that passes on all but TensorStore's."""
-
-    def __init__(self, hook: Any) -> None:
-        self.hook = hook
-
-    def __call__(self, lost: Any) -> None:
-        if lost.object is not None or str(lost.exc_value) != "Event loop is closed":
-            self.hook(lost)

@@ -7,18 +7,26 @@ import os
 from rpe_jax._errors import UsageError
 from rpe_jax._fields import checked_value
 from rpe_jax._text import format_list
-from rpe_jax.data import DATASETS, Schema, TrainedData
+from rpe_jax.data import TrainedData
 from rpe_jax.encodings import named_modules, resolve_encoding
+from rpe_jax.engine import fade_table
 from rpe_jax.nn import ContextScaling, VisionTransformer, for_context, without_table
 from rpe_jax.training.options.plan import Plan
-from rpe_jax.training.run.building import adjust_to_step, build_model
-from rpe_jax.training.run.checkpoints import Checkpoint, DamagedCheckpoint, load_checkpoint, saved_steps
+from rpe_jax.training.run.building import build_model
+from rpe_jax.training.run.checkpoints import (
+    Checkpoint,
+    DamagedCheckpoint,
+    load_checkpoint,
+    restore_weights,
+    saved_steps,
+)
 from rpe_jax.training.run.folder import RunFolder
-from rpe_jax.training.run.loop import restore_weights
-from rpe_jax.training.run.resuming import stored_plan, stored_schema
 
 logger = logging.getLogger("rpe_jax")
-_Constant = tuple[float, ...] | None
+WHY_NOT_FINITE = (
+    "Are the values far from those of training, or the positions outside the encoding's table? For positions beyond "
+    "16 million units, train again with --position-origin example."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,15 +34,19 @@ class StoredRun:
     """A run's options, and its model in evaluation mode at this step.
 
     Attributes:
-        constant: the task's constant prediction. The first release did not store it.
+        kept_step: the step whose weights the model has, which `keep` may have made an earlier one.
+        constant: the task's constant prediction, if the run has stored it.
+        metric: the one that training was given, if any.
     """
 
     folder: RunFolder
     plan: Plan
     model: VisionTransformer
     step: int
+    kept_step: int
     data: TrainedData
     constant: tuple[float, ...] | None
+    metric: str | None
 
     def model_for_context(self, context: int | None, scaling: ContextScaling | None) -> VisionTransformer:
         """Return a language model for this many tokens, or say why it cannot read them."""
@@ -66,12 +78,12 @@ def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None)
     """As `load_model`, with the run's options beside the model."""
     folder = RunFolder(run_folder)
     if (record := folder.config()) is None:
-        if (folder.path / "study.json").exists():
-            runs = sorted(path.parent for path in folder.path.glob("runs/*/seed*/config.json"))
+        if (folder.path / "study.json").exists() or (folder.path / "folds.json").exists():
+            runs = sorted(path.parent for path in folder.path.glob("**/runs/*/seed*/config.json"))
             listing = format_list(runs, 4) or "it has none yet"
             raise UsageError(f"{folder.path} is a study. Name one of its runs: {listing}.")
         raise UsageError(f"{folder.path} is not a run folder: it has no config.json. Name the folder that train wrote.")
-    plan = stored_plan(record, folder, encoding)
+    plan = folder.plan(record, encoding)
     if encoding is not None and not _describes(encoding, plan):
         raise UsageError(f"This run was trained with {plan.encoding}, not {encoding}. Leave the encoding out.")
     steps = saved_steps(folder.checkpoints)
@@ -84,15 +96,14 @@ def open_run(run_folder: str | os.PathLike[str], *, encoding: str | None = None)
         logger.warning("This run is unfinished: using step %d of %d.", step, plan.total_steps)
     model = build_model(plan)
     restore_weights(model, checkpoint)
-    adjust_to_step(plan, model, step)
+    fade_table(model, step, plan.fade_steps)
     if 0 < plan.fade_steps <= step:
         model = without_table(model)
     model.eval()
-    schema = stored_schema(record, folder)
-    if schema is None:
-        schema = Schema(source=plan.dataset.name if plan.dataset.name in DATASETS else None)
-    data = TrainedData(plan.dataset, schema, plan.model.coords, plan.model.depth_channel)
-    return StoredRun(folder, plan, model, step, data, checked_value("constant", record.get("constant"), _Constant))
+    data = TrainedData(plan.dataset, folder.schema(record), folder.seen())
+    constant = checked_value("constant", record.get("constant"), tuple[float, ...] | None)
+    metric = checked_value("metric", record.get("metric"), str | None)
+    return StoredRun(folder, plan, model, step, checkpoint.progress.get("kept_step") or step, data, constant, metric)
 
 
 def _describes(spec: str, plan: Plan) -> bool:
@@ -113,5 +124,5 @@ def _newest(folder: RunFolder, steps: list[int], finished: bool) -> Checkpoint:
         if len(steps) > 1:
             logger.warning("%s", error)
             return _newest(folder, steps[:-1], finished)
-        mend = "Delete result.json and run" if finished else "Run"
-        raise UsageError(f"{error} {mend} the training command again: it goes on from what is intact.") from error
+        fix = "Delete result.json and run" if finished else "Run"
+        raise UsageError(f"{error} {fix} the training command again: it goes on from what is intact.") from error

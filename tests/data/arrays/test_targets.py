@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rpe_jax import UsageError
-from rpe_jax.data import Dataset, load_dataset
+from rpe_jax.data import Dataset, data_to_predict, data_to_score, load_dataset
 from tests.data.trained import trained_on
 
 RNG = np.random.default_rng(0)
@@ -53,7 +53,7 @@ def test_the_labels_of_tokens_follow_them_as_they_are_sorted(task):
             assert data.class_names == ("4", "5")
             np.testing.assert_array_equal(split.labels, np.where(known, times % 2, -1))
 
-    (new,) = trained_on(data).to_predict(FEATURES[:5], TIMES[:5], None, {})
+    (new,) = data_to_predict(trained_on(data), FEATURES[:5], TIMES[:5])
     for positions, places, times in zip(new.split.positions, new.token_places, TIMES[:5], strict=True):
         np.testing.assert_array_equal(positions[places, 0], times)
 
@@ -102,9 +102,9 @@ def test_built_in_data_has_classes():
 def test_other_data_is_read_with_the_runs_task_and_columns(tmp_path):
     targets = np.stack([BRIGHTNESS, -BRIGHTNESS], axis=1)
     run = trained_on(load_dataset(saved(tmp_path, x=IMAGES, y=targets, target_names=["up", "down"]), task="regression"))
-    assert run.to_score(None, None, None, {}).fingerprint == run.record.fingerprint
-    other = saved(tmp_path, "other.npz", x=IMAGES[:9], y=targets[:9, ::-1], target_names=["down", "up"])
-    np.testing.assert_array_equal(run.to_score(None, other, None, {}).test.labels, targets[:9])
+    assert data_to_score(run).fingerprint == run.record.fingerprint
+    other = saved(tmp_path, "other.npz", x=IMAGES[:9, ::-1], y=targets[:9, ::-1], target_names=["down", "up"])
+    np.testing.assert_array_equal(data_to_score(run, other).test.labels, targets[:9])
     other = saved(tmp_path, "other.npz", x=IMAGES[:9], y=targets[:9], target_names=["up", "left"])
     with pytest.raises(UsageError, match="lacks targets that this run predicts: 'down'"):
-        run.to_score(None, other, None, {})
+        data_to_score(run, other)

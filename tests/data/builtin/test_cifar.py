@@ -7,7 +7,7 @@ import pytest
 
 from rpe_jax._errors import UsageError
 from rpe_jax.data import load_dataset
-from rpe_jax.data.builtin import cifar
+from rpe_jax.data.builtin import published
 from tests.data.files import assert_holds, examples, tar_bytes, write_cifar
 
 UNPACKED, ARCHIVE = "cifar-10-batches-bin", "cifar-10-binary.tar.gz"
@@ -71,7 +71,7 @@ def test_damaged_file_is_named(tmp_path, name, damage, message):
 
 
 def test_full_batch_cut_between_two_records_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(cifar, "_FULL_BATCH", 10)
+    monkeypatch.setattr(published, "_FULL_BATCH", 10)
     written = write_cifar(tmp_path / "cifar10", train=50, test=10)
     assert_holds(load(tmp_path), written)
     path = tmp_path / "cifar10" / BATCH

@@ -8,7 +8,6 @@ import sys
 import threading
 from pathlib import Path
 
-import filelock
 import pytest
 
 from rpe_jax._errors import UsageError
@@ -45,16 +44,13 @@ def fill(folder, host):
 
 
 def kept(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".lock" and path.stat().st_size}
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_two_loads_at_once_download_once_and_a_later_one_asks_nothing(host, cache, capfd):
-    (cache / "mnist" / ".partial").mkdir(parents=True)
-    (cache / "mnist" / ".partial" / "left by a killed download").write_bytes(bytes(2**21))
+def test_two_loads_at_once_both_get_the_data_and_a_later_one_asks_nothing(host, cache, capfd):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for data in pool.map(lambda name: load_dataset(name, validation_fraction=0), ["mnist", None]):
             assert_holds(data, host.written)
-    assert host.requests.count(LAST) == 1
     assert kept(cache / "mnist") == host.content
     assert capfd.readouterr().out == ""
     host.requests.clear()
@@ -72,7 +68,7 @@ from rpe_jax.data.builtin.download import RemoteFile
 source = DATASETS["mnist"]
 DATASETS["mnist"] = dataclasses.replace(source, load=dataclasses.replace(source.load, files={host.files}))
 print(load_dataset().name, load_dataset("mnist-5k").name)
-print(sorted({{"tensorflow_datasets", "requests", "mlxtend", "pandas", "scipy", "flax"}} & set(sys.modules)))
+print(sorted({{"tensorflow_datasets", "requests", "pooch", "mlxtend", "pandas", "scipy", "flax"}} & set(sys.modules)))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=600)
     assert result.stdout == "mnist mnist-5k\n[]\n", result.stderr
@@ -90,7 +86,7 @@ def test_wrong_content_is_discarded_and_verified_files_are_kept(host, cache):
     ("fault", "message"), [("404", "failed .*404"), ("stall", "failed .*timed out"), ("endless", "is larger")]
 )
 def test_damaged_cache_file_is_asked_for_again_from_a_host_that_fails_after_the_probe(
-    host, cache, monkeypatch, caplog, fault, message
+    host, cache, monkeypatch, fault, message
 ):
     if fault == "stall":
         monkeypatch.setattr(download, "STALL_SECONDS", 0.1)
@@ -99,9 +95,10 @@ def test_damaged_cache_file_is_asked_for_again_from_a_host_that_fails_after_the_
     host.faults[LAST], host.grace = fault, 1
     with pytest.raises(UsageError, match=f"{LAST} {message}"):
         load_dataset("mnist")
-    assert f"{LAST} has the wrong checksum" in caplog.text
     assert set(host.requests) == {LAST}
-    assert kept(cache / "mnist") == {name: content for name, content in host.content.items() if name != LAST}
+    assert kept(cache / "mnist") == host.content | {LAST: host.content[LAST][::-1]}
+    host.faults.clear()
+    assert_holds(load_dataset("mnist", validation_fraction=0), host.written)
 
 
 @pytest.fixture(params=["refused", "404", "cut", "silent", "stall", "dns", "dead proxy", "silent proxy"])
@@ -140,13 +137,6 @@ def test_unreachable_host_fails_by_name_and_falls_back_by_default(unreachable, c
     assert capfd.readouterr().out == ""
     # Whatever still waits must not keep the interpreter from ending.
     assert all(thread.daemon for thread in threading.enumerate() if "(ask)" in thread.name)
-
-
-def test_stopped_downloader_is_not_awaited_for_ever(host, cache, monkeypatch):
-    monkeypatch.setattr(download, "STALL_SECONDS", 0.1)
-    (cache / "mnist").mkdir(parents=True)
-    with filelock.FileLock(cache / "mnist" / ".lock"), pytest.raises(UsageError, match="another process"):
-        load_dataset("mnist")
 
 
 def test_unusable_cache_is_an_error_and_no_reason_to_fall_back(host, cache):

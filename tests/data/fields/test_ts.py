@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from rpe_jax import UsageError
-from rpe_jax.data import load_dataset
+from rpe_jax.data import data_to_predict, load_dataset
 from tests.data.samples import write_ts
 from tests.data.trained import read_raw, trained_on
 
@@ -31,7 +31,7 @@ def test_the_arrays_are_those_that_were_written(tmp_path):
     data = load_dataset(tmp_path)
     assert (data.name, data.test.lengths.tolist()) == ("Made", [each.shape[1] for each in series[21:]])
     assert [data.class_names[label] for label in data.test.labels] == labels[21:]
-    (new,) = trained_on(data).to_predict(tmp_path / "Made_TEST.ts", None, None, {})
+    (new,) = data_to_predict(trained_on(data), tmp_path / "Made_TEST.ts")
     np.testing.assert_array_equal(new.split.inputs, data.test.inputs[:, : new.split.inputs.shape[1]])
 
 
@@ -100,3 +100,59 @@ def test_an_option_without_effect_is_refused(tmp_path):
 def test_the_archives_arrays_are_aeons(full_data_dir, name, digest):
     features = read_raw(Path(full_data_dir, "ucr", name)).inputs.features
     assert hashlib.sha256(features.tobytes()).hexdigest().startswith(digest)
+
+
+def lines_of(count, seed=0):
+    """Return series of three values, as text."""
+    return [",".join(map(str, row)) for row in np.random.default_rng(seed).normal(size=(count, 3)).round(3)]
+
+
+@pytest.mark.parametrize(
+    ("header", "labels", "classes"),
+    [
+        ("a b", "A b A b a", ("a", "b")),
+        ("A a", "A a A a", ("A", "a")),
+        ("sit down stand up", "sit down,stand up", ("sit down", "stand up")),
+    ],
+)
+def test_the_header_says_which_labels_are_one_class(tmp_path, header, labels, classes):
+    labels = labels.split("," if "," in labels else " ") * 5
+    rows = [f"{values},:{label}" for values, label in zip(lines_of(len(labels)), labels, strict=True)]
+    (tmp_path / "t.ts").write_text("\n".join(["# page\f two", f"@classLabel true {header}", "@data", *rows]))
+    data = load_dataset(tmp_path / "t.ts")
+    assert data.class_names == classes
+    assert data.train.inputs.shape[1:] == (3, 1)  # the trailing comma is no step
+
+
+def test_ucrs_own_files_give_what_their_ts_files_give(tmp_path):
+    for seed, role in enumerate(("TRAIN", "TEST")):
+        rows = [(1 + index % 2, values) for index, values in enumerate(lines_of(12, seed))]
+        ts = "".join(f"{values}:{label}\n" for label, values in rows)
+        (tmp_path / f"W_{role}.ts").write_text(f"@classLabel true 1 2\n@data\n{ts}")
+        (tmp_path / "ucr").mkdir(exist_ok=True)
+        tsv = "".join(f"{label},{values},NaN\n" for label, values in rows)
+        (tmp_path / f"ucr/W_{role}.tsv").write_text(tsv.replace(",", "\t"))
+    data = load_dataset(tmp_path / "W_TRAIN.ts")
+    assert load_dataset(tmp_path / "ucr").fingerprint == data.fingerprint
+
+    (found,) = data_to_predict(trained_on(data), tmp_path / "ucr")
+    assert found.names[11:13] == [
+        {"file": str(tmp_path / "ucr/W_TRAIN.tsv"), "example": 11},
+        {"file": str(tmp_path / "ucr/W_TEST.tsv"), "example": 0},
+    ]
+
+
+def test_channels_that_would_fill_the_memory_are_refused_first(tmp_path):
+    series = ":".join([",".join("1" * 50_000), *"1" * 3000, "a"])
+    (tmp_path / "t.ts").write_text("\n".join(["@classLabel true a b", "@data", *[series] * 8]))
+    with pytest.raises(UsageError, match=r"would take 8\.9 GiB"):
+        load_dataset(tmp_path / "t.ts")
+
+
+def test_a_data_set_may_have_test_in_its_own_name(tmp_path):
+    for split, count, seed in ("TRAIN", 20, 0), ("TEST", 6, 1):
+        rows = [f"{values}:{index % 2}" for index, values in enumerate(lines_of(count, seed))]
+        (tmp_path / f"UnitTest_{split}.ts").write_text("\n".join(["@classLabel true 0 1", "@data", *rows]))
+    for path in tmp_path, tmp_path / "UnitTest_TRAIN.ts":
+        data = load_dataset(path)
+        assert (len(data.train) + len(data.validation), len(data.test)) == (20, 6)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from rpe_jax import UsageError
-from rpe_jax.data import load_dataset
+from rpe_jax.data import data_to_predict, load_dataset
 from tests.data.samples import as_csv, as_xyz, molecules, write_molecules
 from tests.data.trained import read_raw, trained_on
 
@@ -58,7 +58,7 @@ def test_the_atoms_are_those_that_ase_wrote(tmp_path, style):
 )
 def test_a_molecule_is_one_example_however_it_is_written(load, tmp_path, text):
     (tmp_path / "water.xyz").write_bytes(text.encode())
-    (new,) = trained_on(load()).to_predict(tmp_path / "water.xyz", None, None, {})
+    (new,) = data_to_predict(trained_on(load()), tmp_path / "water.xyz")
     assert new.names == [{"file": str(tmp_path / "water.xyz"), "example": "water"}]
     assert new.split.inputs.tolist() == [[[0, 0, 0, 1], [1, 0, 0, 0], [1, 0, 0, 0]]]
     positions = new.split.positions[0]  # measured from the molecule's lowest corner
@@ -112,11 +112,76 @@ def test_atoms_may_have_targets_of_their_own(load, tmp_path):
         load(task="token-regression")
 
 
-def test_what_the_model_cannot_see_gets_a_warning(load, tmp_path, caplog):
-    (tmp_path / "molecules/mol0_0.xyz").write_text(WATER.replace("water", 'Lattice="9 0 0 0 9 0 0 0 9"'))
+def test_an_unknown_element_counts_as_missing(load, tmp_path, caplog):
     run = trained_on(load())
-    assert "periodic cells of 'mol0_0'" in caplog.text
     (tmp_path / "new.xyz").write_text(as_xyz(["Cl", "H"], np.eye(2, 3)))
-    (new,) = run.to_predict(tmp_path / "new.xyz", None, None, {})
+    (new,) = data_to_predict(run, tmp_path / "new.xyz")
     assert new.split.inputs.tolist() == [[[0, 0, 0, 0], [1, 0, 0, 0]]]
     assert "did not occur in training, which count as missing: Cl" in caplog.text
+
+
+SHAPE = np.array([[0.0, 0.1, 0.2], [0.0, 0.8, -0.5], [0.0, -0.8, -0.5]])
+
+
+def read_water(tmp_path, line, comment="", after="", **options):
+    """Return the positions in a file with this form of line, given the index, the element, its number and x y z."""
+    atoms = zip((1, 2, 3), "OHH", (8, 1, 1), SHAPE, strict=True)
+    lines = [line.format(*atom, " ".join(map("{:.4E}".format, place))) for *atom, place in atoms]
+    (tmp_path / "water.xyz").write_text("\n".join(["3", f"gap=1 {comment}", *lines, after]))
+    return read_raw(tmp_path / "water.xyz", task="regression", label_column="gap", **options).inputs.positions("zero")
+
+
+@pytest.mark.parametrize(
+    ("line", "comment"),
+    [
+        ("{1} {3} -0.4", ""),
+        ("{1} {3} 0.1 0.2 0.3", ""),
+        ("{1} 7 8 9 {3}", "properties=species:S:1:force:R:3:pos:R:3"),
+        ("{1} 7 8 9 {3}", 'PROPERTIES = "Species:s:1:force:r:3:Pos:r:3"'),
+        ("{0} {2} {3}", "Properties=id:I:1:Z:I:1:pos:R:3"),
+        ("{1} {3}", 'Lattice="9 0 0 0 9 0 0 0 9" pbc="False False False"'),
+    ],
+)
+def test_the_coordinates_are_the_declared_or_the_first_numbers(tmp_path, line, comment):
+    np.testing.assert_allclose(read_water(tmp_path, line, comment), SHAPE, atol=1e-12)
+
+
+def test_fortrans_exponents_are_read(tmp_path):
+    read_water(tmp_path, "{1} {3}")
+    path = tmp_path / "water.xyz"
+    path.write_text(path.read_text().replace("E", "D"))
+    np.testing.assert_allclose(read_raw(path, task="regression").inputs.positions("zero"), SHAPE, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("line", "properties"),
+    [("{1} {2}.0 {3}", "species:S:1:q:R:1"), ("{1} 0 {3}", "species:S:1:fixed:I:1"), ("{0} {2} {3}", "id:I:1:Z:I:1")],
+)
+def test_numbers_before_the_coordinates_must_be_declared(tmp_path, line, properties):
+    with pytest.raises(UsageError, match=r"line 3: .*--xyz-properties"):
+        read_water(tmp_path, line)
+    np.testing.assert_allclose(read_water(tmp_path, line, xyz_properties=f"{properties}:pos:R:3"), SHAPE, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        {"comment": 'Lattice="9 0 0 0 9 0 0 0 9"'},
+        {"comment": 'lattice = "9 0 0 0 9 0 0 0 9" pbc="F F T"'},
+        {"after": "VEC1 9 0 0\nVEC2 0 9 0\n"},
+    ],
+)
+def test_a_periodic_cell_is_refused_wherever_it_is_read(load, tmp_path, cell):
+    with pytest.raises(UsageError, match=r"periodic cell.*--ignore-cell"):
+        read_water(tmp_path, "{1} {3}", **cell)
+    np.testing.assert_allclose(read_water(tmp_path, "{1} {3}", **cell, ignore_cell=True), SHAPE, atol=1e-12)
+    with pytest.raises(UsageError, match="periodic cell"):
+        data_to_predict(trained_on(load()), tmp_path / "water.xyz")
+
+
+def test_molecules_may_lie_among_more_logs(load, tmp_path):
+    clean = load()
+    for file in list((tmp_path / "molecules").iterdir()):
+        for ending in ".out", ".opt.out", ".txt":
+            file.with_suffix(ending).write_text("SCF done\n")
+    assert load().fingerprint == clean.fingerprint

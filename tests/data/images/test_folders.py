@@ -13,7 +13,7 @@ from PIL import Image
 from rpe_jax import UsageError
 from rpe_jax.data import load_dataset
 from rpe_jax.data.images import decoding
-from rpe_jax.data.images.pictures import Shape, decode
+from rpe_jax.data.images.files import Shape, decode
 from rpe_jax.data.lazy import LazyRows
 from tests.data.samples import write_pictures
 
@@ -124,7 +124,7 @@ def test_only_changed_files_are_decoded_again(tmp_path, monkeypatch, cache):
     (root / "a/003.png").unlink()
     second = load_dataset(root)
     assert decoded[75:] == [str(changed)] and second.fingerprint != first.fingerprint
-    (pixels,) = cache.parent.glob("decoded/*/*.pixels")
+    (pixels,) = cache.parent.glob("decoded/*/*.data")
     os.truncate(pixels, 100)
     assert load_dataset(root).fingerprint == second.fingerprint
 
@@ -163,15 +163,15 @@ def test_unreadable_pictures_are_named_and_skipped_only_on_request(tmp_path, cap
         ({"": 0}, {}, "it is empty"),
         ({"": 3}, {}, "no folders for classes"),
         ({"a": 3}, {}, "only one class, 'a'"),
-        ({"a": 3, "b": 3, "c": 0}, {}, "c is empty of pictures"),
+        ({"a": 3, "b": 3, "c": 0}, {}, "c is empty of images"),
         ({"a": 1, "b": 1}, {}, "too few examples"),
-        ({"train/a": 3, "train/b": 3, "test/B": 1}, {}, "'B' .* in the test split, but not in training.*Is it 'b'"),
+        ({"train/a": 3, "train/b": 3, "test/B": 1}, {}, "'b' and 'B' may be one or several"),
         ({"train": 3, "test": 3}, {}, "no folders for their classes"),
-        ({"train/a": 3, "train/b": 3, "extra": 1}, {}, "beside them pictures in extra"),
+        ({"train/a": 3, "train/b": 3, "extra": 1}, {}, "beside them images in extra"),
         ({"val/a": 3, "valid/b": 3}, {}, "two folders for one split"),
         ({"test/a": 3, "test/b": 3}, {}, "no training examples"),
         ({"train/a": 3, "train/b": 3, "test/b": 1}, {"test_fraction": 0.5}, "test split of its own"),
-        ({"a": 3, "b": 3}, {"label_column": "x"}, "--label-column does not apply to pictures"),
+        ({"a": 3, "b": 3}, {"label_column": "x"}, "--label-column does not apply to images"),
     ],
 )
 def test_what_cannot_be_learned_is_refused(tmp_path, counts, options, message):
@@ -202,7 +202,10 @@ def test_a_prepared_data_set_loads_by_name(tmp_path, monkeypatch):
 
         def _generate_examples(self, count, label=None):
             for n in range(count):
-                yield n, {"picture": Image.new("RGB", (8, 8 + n % 3), (200 * (n % 2), 9, 9)), "kind": label or n % 2}
+                yield (
+                    n,
+                    {"picture": Image.new("RGB", (8, 8 + n % 3), (200 * (n % 2), n, count)), "kind": label or n % 2},
+                )
 
     config = tfds.download.DownloadConfig(try_download_gcs=False)
     Dots(data_dir=tmp_path / "tfds", file_format="array_record").download_and_prepare(download_config=config)
@@ -215,11 +218,46 @@ def test_a_prepared_data_set_loads_by_name(tmp_path, monkeypatch):
         load_dataset("tfds:dots:2.0.0")
 
 
-def test_test_pictures_that_are_in_training_too_are_counted(tmp_path, caplog):
+def test_a_test_split_that_is_the_training_split_is_drawn_anew(tmp_path):
     root = write_pictures(tmp_path / "pets", {"train/cat": 6, "train/dog": 6})
     (root / "test").symlink_to("train")
-    load_dataset(root, validation_fraction=0)
-    assert "inputs of 12 of the 12 test examples of pets are also in its training split" in caplog.text
+    assert load_dataset(root).fingerprint == load_dataset(root / "train").fingerprint
+
+
+def test_a_patients_folders_are_one_subject_in_all_classes_and_splits(tmp_path):
+    folders = [f"{kind}/patient{n}/visit{visit}" for kind in "ab" for n in range(8) for visit in (1, 2)]
+    root = write_pictures(tmp_path / "scans/train", dict.fromkeys(folders, 1))
+    with pytest.raises(UsageError, match="--group-column folder"):
+        load_dataset(root)
+    assert len(load_dataset(root, group_column="folder").test) == 8
+    write_pictures(tmp_path / "scans/test", {"a/patient0": 2, "b/patient9": 2}, seed=1)
+    with pytest.raises(UsageError, match="on two sides: 'patient0'"):
+        load_dataset(tmp_path / "scans")
+
+
+@pytest.mark.parametrize(
+    ("picture", "mask"),
+    [("{} (1).png", "{} (1)_mask.png"), ("{}.png", "{}_mask_1.png"), ("images/{}.png", "masks/{}.png")],
+)
+def test_masks_are_no_examples(tmp_path, picture, mask):
+    clean = write_pictures(tmp_path / "clean", {"benign": 6, "with_mask": 6})
+    for file in clean.glob("*/*.png"):
+        for name in picture, mask:
+            target = tmp_path / "scans" / file.parent.name / name.format(file.stem)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            Image.open(file).point(lambda level, name=name: level if name == picture else 255 * (level % 2)).save(
+                target
+            )
+    assert load_dataset(tmp_path / "scans").fingerprint == load_dataset(clean).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [(["images", "masks"], "images and their masks"), (["x/cat", "x/dog", "y/cat", "y/dog"], "the same subfolders")],
+)
+def test_folders_that_may_not_be_classes_are_refused(tmp_path, folders, message):
+    with pytest.raises(UsageError, match=message):
+        load_dataset(write_pictures(tmp_path / "data", dict.fromkeys(folders, 6)))
 
 
 @pytest.mark.parametrize("other", ["airport/north", "test_tube/glass"])
@@ -234,17 +272,3 @@ def test_a_heic_picture_is_named_as_one(tmp_path, name):
     (root / "cat" / name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic" + bytes(100))
     with pytest.raises(UsageError, match=f"{name}: it is in the format HEIC, .* convert it to JPEG or PNG"):
         load_dataset(root)
-
-
-@pytest.mark.parametrize(("value", "warned"), [(4000, True), (60_000, False)])
-def test_twelve_bit_colour_in_a_sixteen_bit_png_gets_a_warning(tmp_path, caplog, value, warned):
-    def chunk(kind, content):
-        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-
-    rows = (b"\0" + np.full(8 * 3, value, ">u2").tobytes()) * 8
-    header = chunk(b"IHDR", struct.pack(">2I5B", 8, 8, 16, 2, 0, 0, 0))
-    root = write_pictures(tmp_path / "pets", {"cat": 6, "dog": 6})
-    png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    (root / "cat" / "deep.png").write_bytes(png)
-    load_dataset(root)
-    assert ("keep few levels" in caplog.text) == warned

@@ -76,7 +76,7 @@ def test_years_of_two_digits_may_not_straddle_the_century(read, options):
 
 
 @pytest.mark.parametrize(
-    ("times", "options", "warns"),
+    ("times", "options", "refused"),
     [
         (["20:00", "22:00", "02:00"], {}, True),
         (["14:00", "15:00", "04:00"], {}, True),
@@ -86,9 +86,12 @@ def test_years_of_two_digits_may_not_straddle_the_century(read, options):
         (["00:00", "20:00"], {"time_format": "elapsed"}, False),
     ],
 )
-def test_midnight_gets_a_warning_and_elapsed_times_none(read, caplog, times, options, warns):
-    read({"time": times}, **options)
-    assert ("passes midnight" in caplog.text) == warns
+def test_times_that_may_pass_midnight_are_refused(read, times, options, refused):
+    if refused:
+        with pytest.raises(UsageError, match=f"'{times[-1]}' has no date.*midnight.*--time-format elapsed"):
+            read({"time": times}, **options)
+    else:
+        assert len(read({"time": times}, **options).offsets) == len(times)
 
 
 @pytest.mark.parametrize(
@@ -98,12 +101,28 @@ def test_midnight_gets_a_warning_and_elapsed_times_none(read, caplog, times, opt
 def test_row_numbers_are_left_out(read, caplog, name, numbers):
     caplog.set_level("INFO")
     assert read({name: numbers, "value": [5, 6, 8]}).features.tolist() == [[5], [6], [8]]
-    assert "number the rows or the examples are left out" in caplog.text
+    assert "left out" in caplog.text
 
 
-def test_row_numbers_under_another_name_get_a_warning(read, caplog):
-    assert read({"entry": [1, 2, 3]}).features.shape == (3, 1)
-    assert "'entry' count the rows" in caplog.text
+@pytest.mark.parametrize("order", ["counted", "filtered", "shuffled", "reversed"])
+def test_a_counter_under_any_name_is_left_out(read, order):
+    rng = np.random.default_rng(0)
+    numbers = np.arange(500, 560)
+    entries = {
+        "counted": numbers,
+        "filtered": np.sort(rng.choice(numbers, 45, replace=False)),
+        "shuffled": rng.permutation(numbers),
+        "reversed": numbers[::-1],
+    }[order]
+    pulse = rng.integers(50, 120, len(entries))
+    assert read({"entry": entries, "pulse": pulse}).features.tolist() == pulse[:, None].tolist()
+    assert read({"entry": entries}, feature_columns="entry").features.tolist() == entries[:, None].tolist()
+
+
+def test_a_column_that_numbers_the_examples_is_left_out(read):
+    examples = np.arange(30).repeat(2)
+    columns = {"id": [f"e{n}" for n in examples], "case": 100 + examples, "stay_id": 7919 * examples % 1000}
+    assert read(columns | {"pulse": 60 + examples % 7}).features.shape == (60, 1)
 
 
 def test_missing_values_are_data(read):
@@ -119,22 +138,32 @@ def test_a_missing_name_or_label_is_an_error_with_its_row(read, column):
         read({column: ["a", "NA"]})
 
 
-def test_a_row_that_is_cut_off_gets_a_warning(tmp_path, caplog):
-    (tmp_path / "table.csv").write_text("id,label,time,a,b\nx,p,1,5,6\nx,p,2,7")
-    np.testing.assert_array_equal(read_raw(tmp_path / "table.csv").inputs.features, [[5, 6], [7, np.nan]])
-    assert "row 3, has fewer cells than the header" in caplog.text
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_file_that_is_cut_inside_its_last_row_is_refused(tmp_path, end):
+    (tmp_path / "table.csv").write_text(f"id,label,time,a,b\nx,p,1,5,6\nx,p,2,7{end}")
+    with pytest.raises(UsageError, match=r"row 3: the last row has fewer cells.*cut off"):
+        read_raw(tmp_path / "table.csv")
+
+
+def test_rows_may_leave_out_their_empty_last_cells(tmp_path):
+    (tmp_path / "table.csv").write_text("id,label,time,a,b\nx,p,1,5\nx,p,2,9,6\nx,p,3,7\n")
+    np.testing.assert_array_equal(read_raw(tmp_path / "table.csv").inputs.features, [[5, np.nan], [9, 6], [7, np.nan]])
+
+
+def test_a_nul_is_named_with_its_line(tmp_path):
+    (tmp_path / "table.csv").write_text("id,label,time,a,b\nx,p,1,5,6\nx,p,2,7,8\0\n")
+    with pytest.raises(UsageError, match="line 3 has a NUL"):
+        read_raw(tmp_path / "table.csv")
+
+
+def test_the_date_line_parts_no_neighbours(read):
+    places = {"Lat": [0, 0, 60, 60, 90, 90], "Lon": [179.9, -179.9, 10, 10.2, 0, 123]}
+    points = read(places, position_columns=["Lon", "Lat"]).positions("zero")
+    np.testing.assert_allclose(np.linalg.norm(points[::2] - points[1::2], axis=1), [0.2, 0.1, 0], atol=1e-6)
+    with pytest.raises(UsageError, match="'91' is not an angle of at most 90"):
+        read({"Lat": [0, 91], "Lon": [0, 0]}, position_columns=["Lon", "Lat"])
 
 
 def test_numbers_in_a_wrapping_are_not_categories(read):
     with pytest.raises(UsageError, match="nearly every cell differs: 12 of 12"):
         read({"value": [f"tensor({n}.5)" for n in range(12)]})
-
-
-@pytest.mark.parametrize(("shuffled", "warns"), [(False, True), (True, False)])
-def test_a_whole_number_that_runs_of_examples_share_looks_like_an_id(read, caplog, shuffled, warns):
-    rng = np.random.default_rng(0)
-    owners = np.arange(20, 35).repeat(rng.integers(2, 6, 15))
-    if shuffled:  # as ages are
-        rng.shuffle(owners)
-    read({"id": range(len(owners)), "who": owners})
-    assert ("--group-column 'who'" in caplog.text) == warns

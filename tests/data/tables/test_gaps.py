@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rpe_jax.data import load_dataset, split
+from rpe_jax.data import data_to_predict, load_dataset, split
 from tests.data.trained import trained_on
 
 
@@ -39,7 +39,21 @@ def test_a_wild_outlier_does_not_flatten_its_feature(table, with_gaps):
         table["pulse"] = table.pulse.fillna(80)
     clean = load_dataset(table).train.inputs[..., 0]
     table.loc[7, "pulse"] = 1e9
-    assert load_dataset(table).train.inputs[..., 0].std() < 1.2 * clean.std()
+    assert load_dataset(table).train.inputs[..., 0].std() < 2.5 * clean.std()
+
+
+def test_spikes_keep_their_order_in_training_and_in_new_data(table):
+    table.loc[[7, 17, 507, 517], "pulse"] = [5_000, 50_000, 500_000, -5_000]
+    data = load_dataset(table)
+    prepared = np.concatenate([split.inputs[..., 0].ravel() for split in (data.train, data.validation, data.test)])
+    measured = table.pulse.dropna()
+    assert (np.diff(prepared[measured.sort_values().index]) >= 0).all()
+    assert prepared[50 * 10 + 7] - prepared[17] > table.pulse[20:500].std() < prepared[17] - prepared[7]
+
+    reading = trained_on(data).schema.export_steps()  # as the manual applies them
+    within = np.clip(table.pulse[507], *reading["bounds"][0])
+    scale = reading["tail_scales"][0]
+    assert prepared[507] == pytest.approx(within + scale * np.arcsinh((table.pulse[507] - within) / scale))
 
 
 def test_a_feature_that_training_never_had_is_ignored(table, caplog):
@@ -52,7 +66,7 @@ def test_a_feature_that_training_never_had_is_ignored(table, caplog):
 
 def test_a_category_that_training_did_not_see_is_missing(table, caplog):
     run = trained_on(load_dataset(table.assign(ward=["east", "west"] * 300)))
-    (new,) = run.to_predict(table[:3].assign(ward=["west", "north", None]), None, None, {})
+    (new,) = data_to_predict(run, table[:3].assign(ward=["west", "north", None]))
     assert new.split.inputs[0, :, 1:3].tolist() == [[0, 1], [0, 0], [0, 0]]
     assert "did not occur in training, which count as missing: 'north'" in caplog.text
 

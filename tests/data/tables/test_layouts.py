@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from rpe_jax import UsageError
-from rpe_jax.data import load_dataset
+from rpe_jax.data import data_to_predict, data_to_score, load_dataset
 from rpe_jax.data.readers import limits
 from tests.data.samples import as_csv, stays, write_stays
 from tests.data.trained import read_raw, trained_on
@@ -114,17 +114,17 @@ def test_new_files_are_read_as_those_of_training(load_stays, tmp_path, caplog):
     data = load_stays()
     run = trained_on(data)
     write_stays(tmp_path / "new", tmp_path / "new.txt", 4, seed=1)
-    (folder,) = run.to_predict("new", None, None, {})
+    (folder,) = data_to_predict(run, "new")
     assert [name["example"] for name in folder.names] == ["2000", "2001", "2002", "2003"]
-    (one,) = run.to_predict("new/2001.txt", None, None, {})
+    (one,) = data_to_predict(run, "new/2001.txt")
     np.testing.assert_array_equal(one.split.inputs[0], folder.split.inputs[1][folder.split.mask[1]])
-    assert run.to_score(None, "new", None, {"labels": "new.txt"}).test.labels.tolist() == [1, 0, 0, 0]
-    assert run.to_score(None, None, None, {}).fingerprint == data.fingerprint
+    assert data_to_score(run, "new", labels="new.txt").test.labels.tolist() == [1, 0, 0, 0]
+    assert data_to_score(run).fingerprint == data.fingerprint
     with pytest.raises(UsageError, match="--labels is only for scoring"):
-        run.to_predict("new", None, None, {"labels": "new.txt"})
+        data_to_predict(run, "new", labels="new.txt")
 
     (tmp_path / "sparse.txt").write_text("Time,Parameter,Value\n00:10,HR,70\n00:10,HR,74\n00:10,Lactate,2\n")
-    (sparse,) = run.to_predict("sparse.txt", None, None, {})
+    (sparse,) = data_to_predict(run, "sparse.txt")
     assert sparse.split.inputs[0, 0, 1] == 72
     assert "training did not have are left out: 'Lactate'" in caplog.text
 
@@ -193,11 +193,10 @@ def test_every_task_reads_its_targets(wide):
     assert test.labels[later].tolist() == (test.inputs[later][:, 1] > 100).tolist()
 
 
-def test_a_group_stays_on_one_side_and_is_no_feature(wide, caplog):
+def test_a_group_stays_on_one_side_and_is_no_feature(wide):
     wide = wide.assign(patient=wide.id // 2, marker=wide.id // 2 + 0.5)
-    load_dataset(wide)
-    assert "'patient' looks like the id of a patient" in caplog.text
     data = load_dataset(wide, group_column="patient")
+    assert load_dataset(wide).fingerprint == data.fingerprint
     assert data.reading.options.feature_columns == ("Age", "HR", "marker", "Temp")
     sides = [set(split.inputs[:, 0, 2].tolist()) for split in (data.train, data.validation, data.test)]
     assert sum(map(len, sides)) == len(set.union(*sides)) == 12
@@ -205,11 +204,10 @@ def test_a_group_stays_on_one_side_and_is_no_feature(wide, caplog):
         load_dataset(save(wide.assign(patient=wide.label), "wide.csv"), group_column="patient")
 
 
-def test_groups_may_stand_in_the_table_of_labels(load_stays, tmp_path, caplog):
+def test_groups_may_stand_in_the_table_of_labels(load_stays, tmp_path):
     rows = [(stay, died, stay // 3) for stay, died in OUTCOMES.items()]
     (tmp_path / "outcomes.txt").write_text(as_csv(rows, ("RecordID", "In-hospital_death", "Patient ID")))
-    load_stays()
-    assert "Several examples have the same 'Patient ID'" in caplog.text
+    assert load_stays().reading.options.group_column == "Patient ID"
     found = read_raw(tmp_path / "stays", labels="outcomes.txt", group_column="patient_id")
     assert found.groups.tolist() == [str(row[2]) for row in rows]
 
@@ -271,11 +269,11 @@ def test_a_new_file_may_lack_a_column_only_if_files_of_training_did(wide, tmp_pa
     for stay, own in wide.groupby("id"):
         save(own.drop(columns=["id", "Temp"] if stay % 2 else ["id"]), f"each/{stay}.csv")
     run = trained_on(load_dataset("each"))
-    (folder,) = run.to_predict("each", None, None, {})
-    (one,) = run.to_predict("each/1001.csv", None, None, {})
+    (folder,) = data_to_predict(run, "each")
+    (one,) = data_to_predict(run, "each/1001.csv")
     np.testing.assert_array_equal(one.split.inputs[0], folder.split.inputs[1][folder.split.mask[1]])
     with pytest.raises(UsageError, match=r"new\.csv has no column 'HR'"):
-        run.to_predict(save(wide[["time", "Age", "Temp"]], "new.csv"), None, None, {})
+        data_to_predict(run, save(wide[["time", "Age", "Temp"]], "new.csv"))
 
 
 def test_records_in_text_files_are_not_taken_for_prose(load_stays):

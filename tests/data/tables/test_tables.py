@@ -19,7 +19,7 @@ SEMICOLONS = as_csv(ROWS, separator=";").replace(".", ",")
 def load(tmp_path):
     def load(content, **options):
         (tmp_path / "events.csv").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_dataset(tmp_path / "events.csv", validation_fraction=0, **options)
+        return load_dataset(tmp_path / "events.csv", validation_fraction=0, group_column="none", **options)
 
     return load
 
@@ -159,9 +159,24 @@ def test_a_new_file_inherits_the_decimal_mark_only_with_the_separator(load, tmp_
         assert open_reader(tmp_path / "new.csv", reading.options).read(reading).inputs.features[0, 0] == expected
 
 
-def test_texts_that_may_be_one_are_pointed_out(load, caplog):
-    assert load(small("On", "on.", "off")).train.inputs.shape[-1] == 3
-    assert "'On' and 'on.' count as two values of 'value'" in caplog.text
+def test_spellings_of_one_category_are_one_feature(load):
+    assert load(small("Open", "open ", "shut", "open")).reading.categories == {"value": ["open", "shut"]}
+    assert load(small("Open", "open", "shut"), spellings="keep").train.inputs.shape[-1] == 3
+    with pytest.raises(UsageError, match=r"'CO' and 'Co' may be one or several\. Add --spellings"):
+        load(small("Co", "CO"))
+    assert load(small("m", "M", "f"), spellings="merge").train.inputs.shape[-1] == 2
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (("1", "1.0", "0"), ("0", "1")),
+        (("sick", "Sick.", "sick", "well"), ("sick", "well")),
+        (("01", "1"), ("01", "1")),
+    ],
+)
+def test_spellings_of_one_class_are_one_class(load, labels, classes):
+    assert load(small(*labels, column="label")).class_names == classes
 
 
 def test_large_features_keep_their_resolution(load):
@@ -172,8 +187,8 @@ def test_large_features_keep_their_resolution(load):
 def test_every_feature_has_its_name(load):
     rows = [("a", 1, 7, "y", "", "p", "train"), ("a", 2, 8, "x", 4, "p", "train"), ("b", 1, 9, "x", 6, "q", "train")]
     data = load(
-        as_csv([*rows, ("c", 1, 9, "x", 6, "q", "test")], ("id", "time", "w", "kind", "dose", "label", "split"))
+        as_csv([*rows, ("c", 1, 9, "x", 7, "q", "test")], ("id", "time", "w", "kind", "dose", "label", "split"))
     )
-    names = trained_on(data, 0).steps_before_export()["feature_names"]
+    names = trained_on(data, 0).schema.export_steps()["feature_names"]
     first_token = dict(zip(names, data.train.inputs[0, 0].tolist(), strict=True))
     assert first_token == {"w": 7, "kind=x": 0, "kind=y": 1, "dose": 5, "dose measured": 0}

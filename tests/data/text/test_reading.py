@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from rpe_jax import UsageError
-from rpe_jax.data import DATASETS, TEXT, Dataset, load_dataset, with_context
-from rpe_jax.data.builtin import shakespeare
-from rpe_jax.data.text import files, reader, vocabulary
+from rpe_jax.data import DATASETS, TEXT, Dataset, data_to_score, load_dataset, with_context
+from rpe_jax.data.builtin import published
+from rpe_jax.data.loading import load_again
+from rpe_jax.data.readers import limits
+from rpe_jax.data.text import reader, splits, vocabulary
 from tests.data.builtin.server import Host
 from tests.data.text.samples import prose, write_tokenizer
 from tests.data.trained import trained_on
@@ -85,7 +87,7 @@ def test_another_context_has_the_same_targets(context):
 )
 def test_how_a_text_is_saved_changes_nothing(name, content, options, tmp_path, monkeypatch):
     clean = load(tmp_path / "clean.txt", STORY)
-    monkeypatch.setattr(files, "_CHUNK", 7)
+    monkeypatch.setattr(reader, "_CHUNK", 7)
     data = load(tmp_path / name, content, **options)
     assert (data.fingerprint, data.class_names) == (clean.fingerprint, clean.class_names)
 
@@ -121,12 +123,33 @@ def test_a_folder_is_read_in_the_natural_order_of_its_names(tmp_path):
     assert text_of(load_dataset(folder)) == wanted
 
 
-def test_a_link_that_repeats_a_file_gets_a_warning(tmp_path, caplog):
+def test_copies_and_links_are_read_once_but_by_a_run_of_revision_1(tmp_path):
     (folder := tmp_path / "book").mkdir()
-    (folder / "second.txt").write_text(prose(200), "utf-8")
-    (folder / "latest.txt").symlink_to("second.txt")
-    load_dataset(folder)
-    assert "more than once, perhaps in two splits: second.txt" in caplog.text
+    first, second = prose(200, 1), prose(200, 2)
+    (folder / "1.txt").write_text(first, "utf-8")
+    (folder / "2.txt").write_text(second, "utf-8")
+    (folder / "3.txt").symlink_to("2.txt")
+    (folder / "4.txt.gz").write_bytes(gzip.compress(first.replace("\n", "\r\n").rstrip().encode()))
+    data = load_dataset(folder)
+    assert text_of(data) == first + second
+    earlier = load_again(dataclasses.replace(data.reading, revision=1), folder, None, 0.1)
+    assert text_of(earlier) == first + second + second + first.rstrip()
+
+
+def test_a_named_test_split_loses_its_copies_of_training_files(tmp_path):
+    texts = {"train/a.txt": prose(200, 1), "test/b.txt": prose(200, 1), "test/c.txt": prose(50, 2)}
+    for name, text in texts.items():
+        (tmp_path / "wiki" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "wiki" / name).write_text(text, "utf-8")
+    assert text_of(load_dataset(tmp_path / "wiki"), "test") == texts["test/c.txt"]
+
+
+def test_a_text_that_unpacks_beyond_the_limit_is_refused_by_its_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "CORPUS_BYTES", 2**25)
+    member = gzip.compress(prose(40_000).encode())
+    assert len(load(tmp_path / "small.txt.gz", member * 8).train)
+    with pytest.raises(UsageError, match=r"unpacks to about .*limit is 32"):
+        load(tmp_path / "large.txt.gz", member * 300 + b"reading up to here would find damage")
 
 
 def test_files_that_name_their_splits_keep_them(tmp_path):
@@ -144,18 +167,49 @@ def test_ids_are_cached_until_the_text_changes_or_the_cache_is_damaged(tmp_path,
     with monkeypatch.context() as patch:
         patch.setattr(reader, "read_chunks", lambda *arguments: pytest.fail("the text was read again"))
         assert text_of(load_dataset(path, context=5)) == STORY
-    (stored,) = cache.parent.rglob("*.ids")
+    stored = max(cache.parent.rglob("*.data"), key=lambda file: file.stat().st_size)
     stored.write_bytes(stored.read_bytes()[::-1])
     assert text_of(load_dataset(path, context=8)) == STORY
     assert text_of(load(path, STORY[::-1])) == STORY[::-1]
 
 
-def test_another_text_is_scored_in_the_runs_vocabulary(tmp_path, caplog):
-    data = load(tmp_path / "story.txt", STORY)
+def test_another_texts_unknown_characters_are_left_out_only_on_request(tmp_path):
+    run = trained_on(load(tmp_path / "story.txt", STORY))
     (tmp_path / "other.txt").write_text("the 猫 cat\n", "utf-8")
-    other = trained_on(data).to_score(None, tmp_path / "other.txt", None, {})
+    other = data_to_score(run, tmp_path / "other.txt", skip_unreadable=True)
     assert text_of(other, "test") == "the  cat\n"
-    assert "not in the run's vocabulary" in caplog.text
+    with pytest.raises(UsageError, match=r"U\+732B.*--skip-unreadable"):
+        data_to_score(run, tmp_path / "other.txt")
+
+
+@pytest.mark.parametrize("context", [1, 8, 200])
+def test_passages_that_a_run_was_trained_on_are_not_scored(context, tmp_path, monkeypatch):
+    monkeypatch.setattr(splits, "_BLOCK", 256)
+    story = prose(4000)
+    data = load(tmp_path / "story.txt", story, context=context)
+
+    def scored(text):
+        (tmp_path / "other.txt").write_text(text, "utf-8")
+        return text_of(data_to_score(trained_on(data), tmp_path / "other.txt"), "test")
+
+    lines = story.splitlines(keepends=True)
+    left = scored("".join(lines[:400] + lines[401:]))
+    start, end = text_of(data, "validation"), text_of(data, "test")
+    assert left in {
+        start[:stop] + end[skip:] for stop in range(len(start) - 128, len(start) + 1) for skip in range(129)
+    }
+    assert scored(prose(400, 1)) == prose(400, 1)
+    with pytest.raises(UsageError, match=r"trained on all of other\.txt"):
+        scored(story[5000:5300])
+
+
+def test_a_run_recognises_its_text_after_that_was_edited_in_place(tmp_path):
+    run = trained_on(load(tmp_path / "story.txt", STORY))
+    (tmp_path / "story.txt").write_text(STORY.partition("\n")[2], "utf-8")
+    with pytest.raises(UsageError, match="passages that this run was trained on"):
+        data_to_score(run, tmp_path / "story.txt")
+    (tmp_path / "story.txt").write_text(prose(400, 1), "utf-8")
+    assert text_of(data_to_score(run, tmp_path / "story.txt"), "test") == prose(400, 1)
 
 
 def test_token_ids_come_from_arrays_and_from_files(tmp_path):
@@ -177,15 +231,37 @@ def test_bad_ids_are_refused(ids, message, tmp_path):
         load_dataset(tmp_path / "ids.npy", context=8)
 
 
-@pytest.mark.parametrize("kind", ["bytes", "words"])
-def test_a_text_in_pieces_gets_the_tokenizers_own_ids(kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize("story", [STORY, STORY.replace(" ", "")], ids=["spaces", "no spaces"])
+@pytest.mark.parametrize("kind", ["bytes", "words", "characters", "prepended", "triples"])
+def test_a_text_in_pieces_gets_the_tokenizers_own_ids(kind, story, tmp_path, monkeypatch):
     tokenizer = write_tokenizer(tmp_path / "tokenizer.json", kind)
-    monkeypatch.setattr(files, "_CHUNK", 101)
-    monkeypatch.setattr(vocabulary, "_PIECE", 37)
-    data = load(tmp_path / "story.txt", STORY, tokenizer=str(tmp_path / "tokenizer.json"))
-    assert ids_of(data.validation) + ids_of(data.train) + ids_of(data.test) == tokenizer.encode(STORY).ids
+    monkeypatch.setattr(reader, "_CHUNK", 101)
+    monkeypatch.setattr(vocabulary, "_PIECE", 150)
+    monkeypatch.setattr(vocabulary, "_MARGIN", 40)
+    monkeypatch.setattr(vocabulary, "_BATCH", 3)
+    data = load(tmp_path / "story.txt", story, tokenizer=str(tmp_path / "tokenizer.json"))
+    assert ids_of(data.validation) + ids_of(data.train) + ids_of(data.test) == tokenizer.encode(story).ids
     (tmp_path / "tokenizer.json").unlink()
-    assert trained_on(data).to_score(None, None, None, {}).fingerprint == data.fingerprint
+    assert data_to_score(trained_on(data)).fingerprint == data.fingerprint
+
+
+@pytest.mark.parametrize("kind", ["characters", "prepended"])
+def test_a_tokenizer_drops_no_letters_but_for_a_run_of_revision_1(kind, tmp_path):
+    tokenizer = write_tokenizer(tmp_path / "tokenizer.json", kind)
+    options = {"tokenizer": str(tmp_path / "tokenizer.json")}
+    schema = load(tmp_path / "story.txt", STORY, **options).reading
+    with pytest.raises(UsageError, match=r"no token for 'λ' \(U\+03BB\).*--tokenizer"):
+        load(tmp_path / "story.txt", STORY + "the λ", **options)
+    earlier = load_again(dataclasses.replace(schema, revision=1), tmp_path / "story.txt", None, 0.1)
+    assert ids_of(earlier.test)[-5:] == tokenizer.encode(STORY + "the λ").ids[-5:]
+
+
+def test_a_text_that_becomes_unknown_tokens_is_refused(tmp_path):
+    write_tokenizer(tmp_path / "tokenizer.json", "words")
+    options = {"tokenizer": str(tmp_path / "tokenizer.json")}
+    assert len(load(tmp_path / "story.txt", STORY + "λ", **options).train)
+    with pytest.raises(UsageError, match=r"unknown token.*--tokenizer"):
+        load(tmp_path / "story.txt", "λέξη " * 200, **options)
 
 
 @pytest.mark.parametrize(("kind", "rest"), [("bytes", " 猫 sees 🐈"), ("words", " sees a naïve bird")])
@@ -197,7 +273,9 @@ def test_streamed_text_has_whole_characters_and_its_spaces(kind, rest, tmp_path)
     assert len(pieces) > 3
 
 
-@pytest.mark.parametrize(("kind", "character"), [("words", "猫"), ("characters", "猫"), ("bytes", "\udce9")])
+@pytest.mark.parametrize(
+    ("kind", "character"), [("words", "猫"), ("characters", "猫"), ("prepended", "猫"), ("bytes", "\udce9")]
+)
 def test_a_tokenizer_does_not_swallow_a_prompts_unknown_characters(kind, character, tmp_path):
     subwords = vocabulary.Subwords(write_tokenizer(tmp_path / "tokenizer.json", kind).to_str())
     with pytest.raises(UsageError, match=f"U\\+{ord(character):04X}"):
@@ -214,7 +292,7 @@ def test_shakespeare_is_downloaded_once_and_a_local_copy_is_held_to_its_checksum
     source = DATASETS["shakespeare"]
     served = dataclasses.replace(source, load=dataclasses.replace(source.load, files=host.files))
     monkeypatch.setitem(DATASETS, "shakespeare", served)
-    monkeypatch.setattr(shakespeare, "FILE", host.files[0])
+    monkeypatch.setattr(published, "SHAKESPEARE_FILE", host.files[0])
     try:
         assert text_of(load_dataset("shakespeare")) == STORY
     finally:
@@ -227,6 +305,6 @@ def test_shakespeare_is_downloaded_once_and_a_local_copy_is_held_to_its_checksum
 @pytest.mark.full_data
 def test_shakespeares_test_split_is_nanogpts(full_data_dir):
     data = load_dataset("shakespeare", data_dir=full_data_dir)
-    assert hashlib.sha256(text_of(data).encode()).hexdigest() == shakespeare.FILE.sha256
+    assert hashlib.sha256(text_of(data).encode()).hexdigest() == published.SHAKESPEARE_FILE.sha256
     assert len(text_of(data, "validation", "train")) == 1_003_854
     assert data.class_names == DATASETS["shakespeare"].class_names

@@ -8,7 +8,7 @@ from flax import nnx
 
 from rpe_jax import UsageError, encoding_names
 from rpe_jax.nn import ModelConfig, VisionTransformer, for_context
-from rpe_jax.nn.language.decoding import decode_step, empty_states
+from rpe_jax.nn.language import decode_step, empty_states
 from rpe_jax.nn.token_mixers import TOKEN_MIXERS
 from tests.nn.language import oracle
 from tests.nn.oracle import call, named, randomise
@@ -57,6 +57,7 @@ def assert_causal_and_cached(model, tokens=TOKENS, places=None):
     [
         {"token_mixer": "softmax", "encoding": "learned+cayley+alibi"},
         {"token_mixer": "fourier", "encoding": "rope+alibi"},
+        {"token_mixer": "softmax", "encoding": "cayley(scaling=dynamic,factor=2,trained_length=4)"},
         {"token_mixer": "linear", "encoding": "cayley"},
         {"token_mixer": "gla", "encoding": "cayley", "channel_mixer": "swiglu"},
         {"token_mixer": "mamba", "encoding": "sinusoidal", "channel_mixer": "none"},

@@ -57,7 +57,7 @@ def test_a_full_context_starts_again_on_its_newer_half_and_nothing_is_compiled_a
         ({"temperature": float("nan")}, "finite"),
         ({"top_k": 0}, "top_k must be at least 1"),
         ({"temperature": 0, "top_k": 3}, "does not apply"),
-        ({"seed": -1}, "seed must be at least 0"),
+        ({"seed": -1}, "seed must be between 0 and"),
     ],
 )
 def test_bad_options_are_refused(options, message):

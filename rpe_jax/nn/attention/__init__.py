@@ -1,1 +1,0 @@
-"""How Flax layers call attention: our mixers, and `nnx.MultiHeadAttention`."""

@@ -1,1 +1,0 @@
-"""Kolmogorov-Arnold layers: splines, sines and rational functions."""

@@ -1,1 +1,0 @@
-"""Stems, which turn a model's input into tokens."""
