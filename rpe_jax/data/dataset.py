@@ -25,6 +25,7 @@ from rpe_jax.data.schema import ImageSchema, Request, Schema, TextSchema, TokenS
 from rpe_jax.data.split import Split, channel_moments, require_finite
 from rpe_jax.data.splitting import assign_roles, find_related
 from rpe_jax.data.text.ids import read_id_array
+from rpe_jax.data.text.passages import hash_passages
 from rpe_jax.data.text.splits import split_text
 from rpe_jax.tasks import DEFAULT_TASK, TEXT_TASK, Task, merge_classes, refuse_measurements, task_class
 
@@ -257,7 +258,9 @@ class Dataset:
 
     @functools.cached_property
     def _seen_hashes(self) -> np.ndarray:
-        """The hashes of the examples that a run is trained or validated on, and of their names."""
+        """The hashes of the examples that a run is trained or validated on, and of their names; or of a text."""
+        if self.train.kind.is_stream:
+            return hash_passages(self.train)
         hashes = [hash_split(self.train), hash_split(self.validation)]
         if "_labels" in vars(self):
             identities = hash_identities(self._index.found, vars(self)["_labels"])

@@ -29,7 +29,7 @@ from rpe_jax.data.split import Split
 from rpe_jax.data.splitting import subject_codes
 from rpe_jax.data.tables.reader import DataFrameTable
 from rpe_jax.data.tables.table import is_data_frame
-from rpe_jax.data.text.splits import unseen_windows
+from rpe_jax.data.text.splits import unseen_windows, windows_to_score
 from rpe_jax.data.trained import TrainedData
 from rpe_jax.tasks import Labels
 
@@ -41,9 +41,6 @@ _NOT_INHERITED = ("labels", "sheet", "test_fraction", "fold", "skip_unreadable",
 NEW_DATA_OPTIONS = (
     *("labels", "sheet", "skip_unreadable", "decimal", "date_order"),
     *("text_encoding", "time_format", "missing_values", "spellings", "xyz_properties", "ignore_cell", "group_column"),
-)
-_UNKNOWN = (
-    "This run has not stored which examples it saw, and its data has changed or is gone, so none can be left out."
 )
 
 
@@ -140,6 +137,8 @@ def data_to_score(
     """Return a caller's data set, or what is at `data`, or else the run's own. Of other data, only `test` counts."""
     schema = schema_for_new_data(run, options)
     given = [name for name, value in options.items() if value]
+    if dataset is not None and schema.options.independent:
+        given = [name for name in given if name != "group_column"]
     if data is None and given:
         raise UsageError(f"{given[0]} is for other data, which --data names. The run's own is read as in training.")
     if dataset is not None:
@@ -147,7 +146,7 @@ def data_to_score(
         if data is not None:
             raise UsageError("dataset takes the place of data. Give one or the other.")
         dataset = as_stored_run_read(dataset, run.schema, run.record.fingerprint, run.record.validation_fraction)
-        return _matched(run, dataset, data_dir)
+        return _matched(run, schema, dataset, data_dir)
     if data is None:
         return run.load(data_dir)
     with contextlib.suppress(UsageError):  # it need not be fit to train on
@@ -159,11 +158,9 @@ def _other_data(run: TrainedData, schema: Schema, source: Location, data_dir: Lo
     """Return its test split or, if it names no splits, all of it."""
     name, found = _read_other(schema, source, data_dir)
     if isinstance(schema, TextSchema):
-        train = None
-        with contextlib.suppress(UsageError):  # the run's own text may be gone
-            train = run.load(data_dir).train
-        windows = unseen_windows(found.inputs, run.record.input_shape[0], train, schema.passages, name)
-        return _to_test(run, name, windows)
+        hashes = _seen_hashes(run, schema, name, data_dir)
+        windows = windows_to_score(found.inputs, run.record.input_shape[0], name)
+        return _to_test(run, name, unseen_windows(windows, hashes, name))
     is_a_path = not is_data_frame(source) and not is_built_in(source)
     if run.seen is None and is_a_path and str(locate(source, data_dir)) == schema.source:
         raise UsageError(
@@ -182,10 +179,7 @@ def _other_data(run: TrainedData, schema: Schema, source: Location, data_dir: Lo
         scored = found.roles == found.roles.max()
         part = f"its {ROLES[found.roles.max()]} split"
     identities = {} if schema.options.independent else hash_identities(found, split.labels)
-    hashes = run.seen_hashes(data_dir)
-    if hashes is None and not schema.options.independent:
-        raise UsageError(f"{_UNKNOWN} Put that back or, if all of {name} is new, add --group-column none.")
-    seen = _is_seen(run, split, identities, hashes)
+    seen = _is_seen(run, split, identities, _seen_hashes(run, schema, name, data_dir))
     if found.groups is not None:
         subjects = subject_codes(found.groups, schema)
         seen = np.isin(subjects, subjects[seen])
@@ -210,26 +204,26 @@ def _read_other(schema: Schema, source: Location, data_dir: Location | None) -> 
     return whole.name, NamedArrays(arrays, whole.name).read(schema)
 
 
-def _matched(run: TrainedData, dataset: Dataset, data_dir: Location | None) -> Dataset:
-    """Return a caller's data set with the run's classes."""
+def _matched(run: TrainedData, schema: Schema, dataset: Dataset, data_dir: Location | None) -> Dataset:
+    """Return a caller's data set with the run's classes, and without what the run has seen."""
     record = run.record
     if dataset.task != record.task:
         raise UsageError(f"This run's task is {record.task}, but that of {dataset.name} is {dataset.task}.")
-    is_text = isinstance(run.schema, TextSchema)
-    if dataset.class_names == record.class_names and (is_text or dataset.fingerprint == record.fingerprint):
+    if dataset.class_names == record.class_names and dataset.fingerprint == record.fingerprint:
         return dataset
-    if is_text:
-        raise UsageError(
-            f"{dataset.name} has another vocabulary than this run. Give its file as data, which is then read with the "
-            "run's own."
-        )
+    if isinstance(schema, TextSchema):
+        if dataset.class_names != record.class_names:
+            raise UsageError(
+                f"{dataset.name} has another vocabulary than this run. Give its file as data, which is then read with "
+                "the run's own."
+            )
+        hashes = _seen_hashes(run, schema, dataset.name, data_dir)
+        return _to_test(run, dataset.name, unseen_windows(dataset.test, hashes, dataset.name))
     if isinstance(run.schema, TokenSchema) and isinstance(dataset.reading, TokenSchema):
         _require_prepared_alike(run.schema, dataset.reading, dataset.name)
     labels = run.task.match_labels(Labels(dataset.test.labels, dataset.class_names), dataset.name)
     split = dataclasses.replace(dataset.test, labels=labels)
-    hashes = run.seen_hashes(data_dir)
-    if hashes is None:
-        logger.warning(_UNKNOWN)
+    hashes = _seen_hashes(run, schema, dataset.name, data_dir)
     rows = _unseen_rows(np.ones(len(split), bool), _is_seen(run, split, {}, hashes), dataset.name)
     return _to_test(run, dataset.name, split._part(rows))
 
@@ -255,12 +249,22 @@ def _require_prepared_alike(ours: TokenSchema, theirs: TokenSchema, name: str) -
             )
 
 
-def _is_seen(
-    run: TrainedData, split: Split, identities: dict[str, np.ndarray], hashes: np.ndarray | None
-) -> np.ndarray:
+def _seen_hashes(run: TrainedData, schema: Schema, name: str, data_dir: Location | None) -> np.ndarray:
+    """Return the hashes of what a run has seen. If they are lost, only the user can say that other data is new."""
+    if run.seen is not None:
+        return run.seen
+    with contextlib.suppress(UsageError):
+        return run.load(data_dir)._seen_hashes
+    if not schema.options.independent:
+        raise UsageError(
+            "This run has not stored which examples it saw, and its data has changed or is gone, so none can be left "
+            f"out. Put that back or, if all of {name} is new, add --group-column none."
+        )
+    return np.zeros(0, np.uint64)
+
+
+def _is_seen(run: TrainedData, split: Split, identities: dict[str, np.ndarray], hashes: np.ndarray) -> np.ndarray:
     """Tell for each example whether the run has seen a copy or a version of it, or its subject."""
-    if hashes is None:
-        return np.zeros(len(split), bool)
     inputs_recur = run.schema.options.independent and 2 * len(hashes) < run.record.train_examples
     if inputs_recur or len(hashes) == 1:  # so equal ones are no copies
         return np.zeros(len(split), bool)

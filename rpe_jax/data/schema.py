@@ -128,7 +128,6 @@ class TextSchema(Schema):
         characters: the vocabulary, in the order of the ids, unless the text has a tokenizer.
         tokenizer_json: the whole tokenizer, so that a run needs neither its file nor the Hub.
         vocabulary_size: of token ids that came without a tokenizer.
-        passages: the hashes of some passages of the training text, by which it is recognised in another.
     """
 
     holds = "text"
@@ -136,7 +135,6 @@ class TextSchema(Schema):
     characters: str | None = None
     tokenizer_json: str | None = None
     vocabulary_size: int = 0
-    passages: str | None = None
 
     def export_steps(self) -> dict[str, Any]:
         return self._fields("characters", "tokenizer_json")

@@ -1,6 +1,5 @@
 """What a run remembers of its data, with which it reads that again."""
 
-import contextlib
 import dataclasses
 import os
 
@@ -14,7 +13,6 @@ from rpe_jax.data.inputs import IMAGES, POINTS, TEXT, VOLUMES
 from rpe_jax.data.inputs.kind import InputKind
 from rpe_jax.data.loading import Location, is_built_in, load_again
 from rpe_jax.data.schema import ImageSchema, Schema, TextSchema
-from rpe_jax.data.text.splits import sample_passages
 from rpe_jax.data.text.vocabulary import Vocabulary, vocabulary_of
 from rpe_jax.tasks import DEFAULT_TASK, Task, task_class
 
@@ -91,14 +89,6 @@ class TrainedData:
             return dataset
         return None
 
-    def seen_hashes(self, data_dir: Location | None) -> np.ndarray | None:
-        """Return the hashes of the training and validation examples, or None if neither they nor the data are left."""
-        if self.seen is not None:
-            return self.seen
-        with contextlib.suppress(UsageError):
-            return self.load(data_dir)._seen_hashes
-        return None
-
     def vocabulary(self) -> Vocabulary:
         """Return a language model's way from text to ids and back."""
         if not isinstance(self.schema, TextSchema):
@@ -107,10 +97,8 @@ class TrainedData:
 
 
 def complete_schema(dataset: Dataset, *, depth_channel: bool, needs_depth: bool = True) -> Schema:
-    """Return the schema with what is known of the scale of the training images, or with samples of the text."""
+    """Return the schema with what is known of the scale of the training images."""
     schema = dataset.reading
-    if isinstance(schema, TextSchema):
-        return dataclasses.replace(schema, passages=sample_passages(dataset.train))
     if isinstance(schema, ImageSchema):
         schema = dataclasses.replace(schema, depth_channel=depth_channel, needs_depth=needs_depth)
         return with_scale(schema, dataset.train.inputs)

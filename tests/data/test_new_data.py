@@ -75,6 +75,16 @@ def test_a_data_set_that_is_split_anew_is_scored_only_on_unseen_examples():
         data_to_score(trained_on(data), dataset=dataclasses.replace(data, test=data.train))
 
 
+def test_a_run_without_hashes_or_data_scores_only_a_data_set_that_is_said_to_be_new():
+    images = np.random.default_rng(0).integers(0, 256, (2, 100, 2, 2), np.uint8)
+    own, other = (Dataset.from_arrays(each, np.arange(100) % 2) for each in images)
+    run = dataclasses.replace(trained_on(own), seen=None)
+    assert data_to_score(run, dataset=own) is own
+    with pytest.raises(UsageError, match="has not stored which examples it saw"):
+        data_to_score(run, dataset=other)
+    np.testing.assert_array_equal(data_to_score(run, dataset=other, group_column="none").test.inputs, other.test.inputs)
+
+
 def test_a_new_files_split_column_is_followed(save):
     run = trained_on(load_dataset(save(stays(), "stays.csv")))
     new = stays(1).assign(split=lambda frame: np.where(frame.id > 33, "test", "train"))

@@ -2,15 +2,14 @@
 
 import json
 
-from rpe_jax.data import TEXT, DataOptions, DataRecord, Schema, TrainedData, complete_schema
+from rpe_jax.data import DataOptions, DataRecord, Schema, TrainedData, complete_schema
 from rpe_jax.data.formats import open_reader
 from rpe_jax.data.schema import Request
 
 
 def trained_on(data, validation_fraction=0.1):
     stored = json.loads(json.dumps(complete_schema(data, depth_channel=False).to_json()))
-    seen = None if data.train.kind is TEXT else data._seen_hashes
-    return TrainedData(DataRecord.of(data, validation_fraction), Schema.from_json(stored), seen)
+    return TrainedData(DataRecord.of(data, validation_fraction), Schema.from_json(stored), data._seen_hashes)
 
 
 def read_raw(path, **options):

@@ -46,6 +46,7 @@ from rpe_jax.training.run.monitor import Monitor
 from rpe_jax.training.run.results import finish
 
 logger = logging.getLogger("rpe_jax")
+_MOST_HASHED_TOKENS = 2**27  # their hashes take 16 MiB; a longer text is read again when they are needed
 _NAMING_KEYS = ("encoding", "preset")  # of a plan, which decide nothing
 
 
@@ -96,12 +97,19 @@ def run_experiment(
         loop = _compiled(Loop(plan, dataset, folder, mesh))
         record = _config_record(plan, config, dataset)
         from_leader(lambda: folder.write_config(record) if folder.config() is None else None)
-        if not dataset.train.kind.is_stream:
-            from_leader(lambda: folder.write_seen(dataset._seen_hashes))
-            from_leader(lambda: folder.write_columns("splits.csv", dataset._index.split_columns()))
+        from_leader(lambda: _record_examples(folder, dataset))
         metric = plan.task.metric(from_leader(lambda: folder.keep_metric(config.metric)))
         _train(loop, metric, bar=progress, tensorboard=config.tensorboard)
         return finish(loop, metric)
+
+
+def _record_examples(folder: RunFolder, dataset: Dataset) -> None:
+    """Store what the run has seen, and who is in which split."""
+    if not dataset.train.kind.is_stream:
+        folder.write_seen(dataset._seen_hashes)
+        folder.write_columns("splits.csv", dataset._index.split_columns())
+    elif math.prod(dataset.train.inputs.shape) <= _MOST_HASHED_TOKENS:
+        folder.write_seen(dataset._seen_hashes)
 
 
 def _require_one_plan(plan: Plan) -> None:

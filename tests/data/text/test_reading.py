@@ -13,7 +13,7 @@ from rpe_jax.data import DATASETS, TEXT, Dataset, data_to_score, load_dataset, w
 from rpe_jax.data.builtin import published
 from rpe_jax.data.loading import load_again
 from rpe_jax.data.readers import limits
-from rpe_jax.data.text import reader, splits, vocabulary
+from rpe_jax.data.text import passages, reader, vocabulary
 from tests.data.builtin.server import Host
 from tests.data.text.samples import prose, write_tokenizer
 from tests.data.trained import trained_on
@@ -184,7 +184,7 @@ def test_another_texts_unknown_characters_are_left_out_only_on_request(tmp_path)
 
 @pytest.mark.parametrize("context", [1, 8, 200])
 def test_passages_that_a_run_was_trained_on_are_not_scored(context, tmp_path, monkeypatch):
-    monkeypatch.setattr(splits, "_BLOCK", 256)
+    monkeypatch.setattr(passages, "_BLOCK", 256)
     story = prose(4000)
     data = load(tmp_path / "story.txt", story, context=context)
 
@@ -203,13 +203,42 @@ def test_passages_that_a_run_was_trained_on_are_not_scored(context, tmp_path, mo
         scored(story[5000:5300])
 
 
-def test_a_run_recognises_its_text_after_that_was_edited_in_place(tmp_path):
-    run = trained_on(load(tmp_path / "story.txt", STORY))
-    (tmp_path / "story.txt").write_text(STORY.partition("\n")[2], "utf-8")
-    with pytest.raises(UsageError, match="passages that this run was trained on"):
-        data_to_score(run, tmp_path / "story.txt")
-    (tmp_path / "story.txt").write_text(prose(400, 1), "utf-8")
-    assert text_of(data_to_score(run, tmp_path / "story.txt"), "test") == prose(400, 1)
+@pytest.mark.parametrize("context", [1, 7, 200])
+def test_every_short_excerpt_is_left_out_when_the_text_of_training_is_gone(context, tmp_path, monkeypatch):
+    monkeypatch.setattr(passages, "_BLOCK", 256)
+    rng = np.random.default_rng(context)
+    ids = rng.integers(0, 100, 40_000)
+    ids[-1] = 199
+    run = trained_on(Dataset.from_arrays(ids, context=context))  # 3,600 to 36,000 are trained on
+    for _ in range(20):
+        new = rng.integers(100, 200, 1000)
+        start, place = rng.integers(3600, 35_800), rng.integers(0, 800)
+        new[place : place + 127] = ids[start : start + 127]
+        np.save(tmp_path / "new.npy", new)
+        left = ids_of(data_to_score(run, tmp_path / "new.npy").test)
+        assert min(left) >= 100
+        assert len(left) >= 1000 - 3 * 64
+
+
+def test_a_text_that_is_split_anew_is_scored_only_on_unseen_passages(tmp_path):
+    story = prose(4000)
+    data = load(tmp_path / "story.txt", story)
+    anew = load_dataset(tmp_path / "story.txt", context=8, test_fraction=0.5)
+    left = text_of(data_to_score(trained_on(data), dataset=anew), "test")
+    assert text_of(data, "test").endswith(left)
+    assert len(left) >= len(text_of(data, "test")) - 64
+
+
+def test_a_run_without_hashes_needs_its_text_or_the_word_that_the_other_is_new(tmp_path):
+    run = dataclasses.replace(trained_on(load(tmp_path / "story.txt", STORY)), seen=None)
+    (tmp_path / "other.txt").write_text(STORY[len(STORY) // 2 :][:300], "utf-8")
+    with pytest.raises(UsageError, match="trained on all of"):
+        data_to_score(run, tmp_path / "other.txt")
+    (tmp_path / "story.txt").unlink()
+    (tmp_path / "other.txt").write_text(prose(400, 1), "utf-8")
+    with pytest.raises(UsageError, match=r"has changed or is gone.*--group-column none"):
+        data_to_score(run, tmp_path / "other.txt")
+    assert text_of(data_to_score(run, tmp_path / "other.txt", group_column="none"), "test") == prose(400, 1)
 
 
 def test_token_ids_come_from_arrays_and_from_files(tmp_path):
