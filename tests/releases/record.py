@@ -172,7 +172,7 @@ def record_release(checkout, out):
     journeys = {}
     for name, commands in JOURNEYS.items():
         with empty_folder():
-            shutil.unpack_archive(out / "files.tar.xz", filter="data")
+            shutil.unpack_archive(out / "files.tar.xz")
             journeys[name] = {command: observe(command) for command in commands}
     resumed = journeys["resume"][JOURNEYS["resume"][0]]["printed"]
     assert resumed["resumed_from_step"] % (resumed["steps"] // resumed["epochs"]), "it stopped at the end of an epoch"
@@ -186,7 +186,7 @@ def check_out_and_record(commit):
         checkout = Path(scratch, "checkout")
         packed = Path(scratch, "commit.tar")
         subprocess.run(["git", "archive", "--output", packed, commit, "rpe_jax", "docs/api.md"], cwd=root, check=True)
-        shutil.unpack_archive(packed, checkout, filter="data")
+        shutil.unpack_archive(packed, checkout)
         settings = {"PYTHONPATH": f"{checkout}{os.pathsep}{root}", "RPE_JAX_CACHE_DIR": str(Path(scratch, "cache"))}
         command = [sys.executable, "-m", __spec__.name, commit, checkout]
         subprocess.run(command, cwd=scratch, env=os.environ | settings, check=True)

@@ -20,7 +20,7 @@ JOURNEYS = read_record(RELEASE, "journeys.json")
 
 @pytest.fixture(autouse=True)
 def stored_files(tmp_path, monkeypatch):
-    shutil.unpack_archive(FOLDER / RELEASE / "files.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(FOLDER / RELEASE / "files.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
 
 

@@ -54,7 +54,7 @@ def journeys():
 @pytest.mark.slow
 @pytest.mark.parametrize(("release", "steps"), list(journeys()))
 def test_a_journey_gives_what_it_gave(tmp_path, monkeypatch, release, steps):
-    shutil.unpack_archive(FOLDER / release / "files.tar.xz", tmp_path, filter="data")
+    shutil.unpack_archive(FOLDER / release / "files.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
     stored = ("result.json", "config.json", "progress.json", "folds.json")
     finished = [path for path in Path().rglob("*.json") if path.name in stored and "unfinished" not in str(path)]
