@@ -37,6 +37,8 @@ class Rotary(Encoding):
     rotary_offset = 0
     turn_prefix = True
     coordinates = "given"
+    attention_scale = None
+    softcap = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,6 +57,14 @@ class Rotary(Encoding):
     def relative(self) -> bool:
         # A prefix token that is not rotated sits at the origin, wherever the other tokens are.
         return super().relative and self.turn_prefix and self._rescales_beyond is None
+
+    @property
+    def logit_scale(self) -> float | None:
+        return self.attention_scale
+
+    @property
+    def logit_softcap(self) -> float | None:
+        return self.softcap
 
     @property
     def _scales(self) -> tuple[float, float]:
@@ -158,14 +168,6 @@ class FoldedRotary(Rotary):
     coordinates: Coordinates = "given"
     attention_scale: float | None = None
     softcap: float | None = None
-
-    @property
-    def logit_scale(self) -> float | None:
-        return self.attention_scale
-
-    @property
-    def logit_softcap(self) -> float | None:
-        return self.softcap
 
     @property
     def rotation_gain(self) -> float:

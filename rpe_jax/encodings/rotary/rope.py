@@ -103,14 +103,6 @@ class FrequencyRotary(Rotary):
         return math.prod(self._scales)
 
     @property
-    def logit_scale(self) -> float | None:
-        return self.attention_scale
-
-    @property
-    def logit_softcap(self) -> float | None:
-        return self.softcap
-
-    @property
     def _rescales_beyond(self) -> float | None:
         if self.scaling in ("dynamic", "longrope") and self.length is None:
             return self.trained_length
