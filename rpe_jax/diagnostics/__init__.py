@@ -4,7 +4,7 @@ from rpe_jax.diagnostics.attention import attention_distance, basis_distance, ro
 from rpe_jax.diagnostics.changes import NotApplicable
 from rpe_jax.diagnostics.plots import plot_activations
 from rpe_jax.diagnostics.probed import ProbedTransformer as ProbedTransformer
-from rpe_jax.diagnostics.probed import (
+from rpe_jax.diagnostics.scores import (
     accuracy,
     constrained_accuracy,
     resized_accuracy,

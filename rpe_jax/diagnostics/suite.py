@@ -21,15 +21,8 @@ from rpe_jax.data import Split, with_context
 from rpe_jax.diagnostics import plots
 from rpe_jax.diagnostics.attention import basis_distance, mean_distances, rotary_frequencies
 from rpe_jax.diagnostics.changes import UNCHANGED, Change, NotApplicable, subset
-from rpe_jax.diagnostics.probed import (
-    Model,
-    Moment,
-    ProbedModel,
-    ProbedTransformer,
-    measure,
-    probed_model,
-    require_transformer,
-)
+from rpe_jax.diagnostics.probed import Model, Moment, ProbedModel, ProbedTransformer, probed_model, require_transformer
+from rpe_jax.diagnostics.scores import measure
 from rpe_jax.encodings import Learned, RelativeBias, parts_of
 from rpe_jax.engine import Evaluator
 from rpe_jax.nn import ContextScaling, VisionTransformer, for_context, rational_functions
